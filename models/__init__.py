@@ -1,0 +1,1 @@
+"""Model definitions: everything that one rank needs to hold and run its shard."""

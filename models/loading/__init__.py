@@ -1,0 +1,1 @@
+"""From a checkpoint on disk to one rank's model in memory."""

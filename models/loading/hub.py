@@ -1,0 +1,30 @@
+"""Finds a checkpoint's folder, downloading it if need be."""
+
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub.errors import HFValidationError
+
+from shardline.models.errors import SetupError
+
+# Never code and never pickles. Subfolders hold exports for other runtimes.
+DESCRIPTION = ["*.json", "*.jinja", "*.txt", "*.model", "*.ttf"]
+WEIGHTS = ["model*.safetensors"]
+
+
+def locate(model: str, weights: bool = True) -> Path:
+    """`model` is a folder, or a Hugging Face id with an optional `@revision`."""
+    if (folder := Path(model).expanduser()).is_dir():
+        return folder.resolve()
+    name, _, revision = model.partition("@")
+    patterns = DESCRIPTION + WEIGHTS * weights
+    try:
+        path = huggingface_hub.snapshot_download(
+            name, revision=revision or None, allow_patterns=patterns, ignore_patterns=["*/*"]
+        )
+    except HFValidationError:
+        raise SetupError(f"{model!r} is neither a folder nor a Hugging Face model id.") from None
+    except OSError as error:
+        cause = " ".join(str(error).split("\n")[0].split())
+        raise SetupError(f"{model!r} is not a folder, and Hugging Face did not supply it: {cause}") from None
+    return Path(path)

@@ -1,0 +1,64 @@
+"""Builds a model on the meta device and fills it with one rank's slices."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardline.models.contract.model import Model, Placement
+from shardline.models.errors import SetupError
+from shardline.models.loading.precision import Precision
+from shardline.models.loading.weights import Checkpoint, RandomWeights, Weights
+from shardline.models.parallel.layers import Cut, Linear, Sharded
+from shardline.models.registry import Family, identify
+
+
+def load_model(
+    folder: Path, placement: Placement, device: torch.device, precision: Precision, random_weights: bool = False
+) -> Model:
+    family, config = identify(folder)
+    if scheme := getattr(config, "quantization_config", None):
+        raise SetupError(f"Checkpoints quantized with {scheme.get('quant_method')!r} are not supported.")
+    model = build(family, config, placement, precision.dtype)
+    weights: Weights
+    if random_weights:
+        weights = RandomWeights(device)
+    else:
+        whole = model if placement.stages == 1 else build(family, config, Placement(), precision.dtype)
+        weights = Checkpoint(folder, model, tensor_shapes(whole))
+    for path, module in model.named_modules():
+        for name, empty, cuts in _needs(path, module):
+            slices = [weights.read(cut).to(device, empty.dtype, copy=True) for cut in cuts]
+            value = (torch.cat(slices) if len(slices) > 1 else slices[0]).reshape(empty.shape).contiguous()
+            setattr(module, name, nn.Parameter(value, False) if isinstance(empty, nn.Parameter) else value)
+        if isinstance(module, Linear):
+            module.pack(precision.packer(path))
+    return model.to(device).eval()
+
+
+def build(family: Family, config: Any, placement: Placement, dtype: torch.dtype) -> Model:
+    """A model without storage. Parameters that name no type of their own get `dtype`."""
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        with torch.device("meta"):
+            return family.model(config, placement)
+    finally:
+        torch.set_default_dtype(before)
+
+
+def tensor_shapes(model: Model) -> dict[str, tuple[int, ...]]:
+    """The checkpoint tensors that an unloaded model reads, with their full shapes."""
+    needs = (need for path, module in model.named_modules() for need in _needs(path, module))
+    return {cut.name: cut.shape for _, _, cuts in needs for cut in cuts}
+
+
+def _needs(path: str, module: nn.Module) -> Iterator[tuple[str, Tensor, list[Cut]]]:
+    buffers = [
+        item for item in module.named_buffers(recurse=False) if item[0] not in module._non_persistent_buffers_set
+    ]
+    for name, tensor in [*module.named_parameters(recurse=False), *buffers]:
+        whole = Cut(f"{path}.{name}".lstrip("."), tuple(tensor.shape))
+        yield name, tensor, module.cuts(path, name) if isinstance(module, Sharded) else [whole]

@@ -1,0 +1,46 @@
+"""Finds the family of a checkpoint. This is the only place that names one."""
+
+import importlib
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from shardline.models.contract.model import Model
+from shardline.models.contract.prompter import Prompter
+from shardline.models.errors import SetupError
+
+# A config's model_type, and the module in `families` that serves it.
+MODULES = {
+    "idefics3": "smolvlm",
+    "llava": "llava",
+    "smolvlm": "smolvlm",
+}
+
+
+def native_config(raw: dict[str, Any]) -> Any:
+    return transformers.CONFIG_MAPPING[raw["model_type"]].from_dict(raw)
+
+
+@dataclass(frozen=True)
+class Family:
+    prompter: type[Prompter]
+    model: type[Model]
+    read_config: Callable[[dict[str, Any]], Any] = native_config
+    """Turns config.json into a transformers config with a `text_config`."""
+
+
+def identify(folder: Path) -> tuple[Family, Any]:
+    """The family and the config of the checkpoint in a folder."""
+    try:
+        raw = json.loads((folder / "config.json").read_bytes())
+    except (OSError, ValueError) as error:
+        raise SetupError(f"{folder} has no readable config.json: {error}.") from None
+    model_type = raw.get("model_type")
+    if model_type not in MODULES:
+        raise SetupError(f"The model type {model_type!r} is not one that Shardline serves: {', '.join(MODULES)}.")
+    family: Family = importlib.import_module(f"shardline.models.families.{MODULES[model_type]}").FAMILY
+    return family, family.read_config(raw)

@@ -1,0 +1,1 @@
+"""How the ranks of a replica exchange plans and tensors."""

@@ -1,0 +1,29 @@
+"""Collectives through torch.distributed: NCCL between GPUs, gloo otherwise."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardline.models.parallel.group import Group
+
+
+class DistributedGroup(Group):
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        super().__init__(group.rank(), group.size())
+        self._group = group
+
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        tensor = tensor.contiguous()
+        dist.all_reduce(tensor, group=self._group)
+        return tensor
+
+    def all_gather(self, tensor: Tensor, sizes: Sequence[int], dim: int = -1) -> Tensor:
+        shape = list(tensor.shape)
+        shape[dim] = max(sizes)
+        padded = tensor.new_empty(shape)
+        padded.narrow(dim, 0, sizes[self.rank]).copy_(tensor)
+        parts = tensor.new_empty(self.size, *shape).unbind()
+        dist.all_gather(list(parts), padded, group=self._group)
+        return torch.cat([part.narrow(dim, 0, size) for part, size in zip(parts, sizes, strict=True)], dim)

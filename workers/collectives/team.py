@@ -1,0 +1,104 @@
+"""A replica's ranks find each other, and choose the collectives that suit where they are."""
+
+import os
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from shardline.models.parallel.group import Group
+from shardline.workers.collectives import shared_memory
+from shardline.workers.collectives.distributed import DistributedGroup
+from shardline.workers.collectives.pipeline import DistributedPipe, Pipe
+from shardline.workers.collectives.wire import Address, Channel, Listener, pack
+
+T = TypeVar("T")
+
+TIMEOUT_SECONDS = 600.0
+"""A last resort. A dead or frozen rank is noticed from outside, long before."""
+
+
+class Team:
+    """Channels from rank 0 to each of the others."""
+
+    def __init__(self, rank: int, size: int, host: str, channels: list[Channel]) -> None:
+        self.rank, self.size, self.host, self.channels = rank, size, host, channels
+
+    @classmethod
+    def lead(cls, listener: Listener, size: int) -> "Team":
+        listener.socket.settimeout(TIMEOUT_SECONDS)
+        with listener.socket:
+            channels = [listener.accept() for _ in range(size - 1)]
+        return cls(0, size, listener.address.host, sorted(channels, key=Channel.receive))
+
+    @classmethod
+    def follow(cls, leader: Address, rank: int, size: int) -> "Team":
+        channel = Channel.connect(leader)
+        channel.send(rank)
+        return cls(rank, size, leader.host, [channel])
+
+    def broadcast(self, message: Any) -> None:
+        if self.channels:
+            data = pack(message)
+            for channel in self.channels:
+                channel.socket.sendall(data)
+
+    def exchange(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values: list[T]
+        if self.rank:
+            self.channels[0].send(value)
+            values = self.channels[0].receive()
+        else:
+            values = [value, *(channel.receive() for channel in self.channels)]
+            self.broadcast(values)
+        return values
+
+    def close(self) -> None:
+        for channel in self.channels:
+            channel.close()
+        if self.size > 1 and dist.is_initialized():
+            dist.destroy_process_group()
+
+
+def connect(team: Team, tp: int, node: str, device: torch.device) -> tuple[Group, Pipe]:
+    """This rank's tensor-parallel group, and its pipe. Ranks with equal `node` can share memory."""
+    places = team.exchange((node, str(device)))
+    stages = [range(start, start + tp) for start in range(0, team.size, tp)]
+    local = all(len({places[rank][0] for rank in stage}) == 1 for stage in stages)
+    shares_memory = local and device.type == "cpu" and shared_memory.AVAILABLE
+    if len(stages) > 1 or (tp > 1 and not shares_memory):
+        # NCCL refuses two ranks on one GPU.
+        _start_distributed(team, "nccl" if device.type == "cuda" and len(set(places)) == team.size else "gloo")
+    pipe = DistributedPipe(team.rank, tp, len(stages)) if len(stages) > 1 else Pipe()
+    if tp == 1:
+        return Group(), pipe
+    if shares_memory:
+        return _share_memory(team, tp), pipe
+    groups = [dist.new_group(list(stage)) for stage in stages]
+    return DistributedGroup(groups[team.rank // tp]), pipe
+
+
+def _share_memory(team: Team, tp: int) -> Group:
+    rank = team.rank % tp
+    segment = shared_memory.create_segment(tp) if rank == 0 else None
+    path = team.exchange(f"/proc/{os.getpid()}/fd/{segment}")[team.rank - rank]
+    group = shared_memory.SharedMemoryGroup(rank, tp, path, TIMEOUT_SECONDS)
+    team.exchange("mapped")
+    if segment is not None:
+        os.close(segment)
+    return group
+
+
+def _start_distributed(team: Team, backend: str) -> None:
+    timeout = timedelta(seconds=TIMEOUT_SECONDS)
+    if team.rank == 0:
+        # Left to itself, the store would listen on every interface.
+        listener = Listener(team.host)
+        port, descriptor = listener.address.port, listener.socket.detach()
+        store = dist.TCPStore(team.host, port, team.size, True, timeout, False, master_listen_fd=descriptor)
+        team.exchange(port)
+    else:
+        store = dist.TCPStore(team.host, team.exchange(0)[0], team.size, False, timeout)
+    dist.init_process_group(backend, store=store, rank=team.rank, world_size=team.size, timeout=timeout)

@@ -1,0 +1,1 @@
+"""Runs the steps. Every rank does the same, on its own shard."""

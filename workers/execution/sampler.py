@@ -1,0 +1,116 @@
+"""Chooses tokens from (seed, position, logits) alone, so that any replica can continue any stream."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardline.models import kernels
+from shardline.models.blocks.pixels import upload
+from shardline.workers.requests import Logprobs, Sample, Sampling
+from shardline.workers.scheduling.plan import Admission
+
+Pending = Callable[[], list[Sample]]
+"""Waits for a step's samples."""
+
+
+class Sampler:
+    def __init__(self, rows: int, context: int, device: torch.device) -> None:
+        self._device = device
+        self.history = torch.empty(rows, context, dtype=torch.int32, device=device)
+        """Each row's tokens. A step finds its input here while the step that sampled it is still in flight."""
+        self._sampling: dict[int, Sampling] = {}
+        self._prompt_lengths: dict[int, int] = {}
+
+    def admit(self, admission: Admission) -> None:
+        row, prompt = admission.row, admission.prompt.token_ids
+        self._sampling[row], self._prompt_lengths[row] = admission.sampling, len(prompt)
+        if admission.sampling.is_penalised:
+            tokens = prompt + admission.answer
+            self.history[row, : len(tokens)] = self._upload(tokens, np.int32)
+
+    def sample(self, logits: Tensor, rows: list[int], positions: list[int]) -> Pending:
+        """`positions` are those of the tokens to choose."""
+        settings = [self._sampling[row] for row in rows]
+        raw = logits = logits.float()
+        if penalised := [index for index, each in enumerate(settings) if each.is_penalised]:
+            logits = self._penalise(logits, penalised, [rows[i] for i in penalised], [positions[i] for i in penalised])
+        tokens = self._draw(logits, settings, positions) if any(s.temperature for s in settings) else _argmax(logits)
+        self.history[tuple(self._upload([rows, positions], np.int64))] = tokens.int()
+        results = [tokens]
+        if wanted := [each.logprobs for each in settings if each.logprobs is not None]:
+            logprobs = raw.log_softmax(-1)
+            results += [logprobs.gather(1, tokens[:, None])[:, 0], *logprobs.topk(max(wanted))]
+        download = _download(results)
+        return lambda: _samples(settings, *download())
+
+    def _draw(self, logits: Tensor, settings: Sequence[Sampling], positions: Sequence[int]) -> Tensor:
+        filters = [(each.temperature, each.top_p, each.min_p) for each in settings]
+        temperature, top_p, min_p = self._upload(list(zip(*filters, strict=True)), np.float32)
+        top_k = self._upload([each.top_k for each in settings], np.int32)
+        keys = [_noise_key(each.seed, position) for each, position in zip(settings, positions, strict=True)]
+        return kernels.sample(logits, temperature, top_k, top_p, min_p, self._upload(keys, np.int32))
+
+    def _penalise(self, logits: Tensor, which: list[int], rows: list[int], lengths: list[int]) -> Tensor:
+        """Repetition counts the prompt and the answer, as in transformers. The other two count the answer alone."""
+        integers = [which, rows, lengths, [self._prompt_lengths[row] for row in rows]]
+        index, table_rows, length, prompt_length = self._upload(integers, np.int64)
+        amounts = [
+            (s.repetition_penalty, s.frequency_penalty, s.presence_penalty)
+            for s in map(self._sampling.__getitem__, rows)
+        ]
+        repetition, frequency, presence = self._upload(amounts, np.float32).split(1, 1)
+
+        vocabulary = logits.shape[1]
+        at = torch.arange(max(lengths), device=self._device)
+        # Padding, and placeholders that have no logit, are counted in a spare column.
+        tokens = self.history[table_rows, : len(at)].long().masked_fill_(at >= length[:, None], vocabulary)
+        tokens.clamp_(max=vocabulary)
+        seen = logits.new_zeros(len(rows), vocabulary + 1, dtype=torch.bool).scatter_(1, tokens, True)[:, :-1]
+        counts = logits.new_zeros(len(rows), vocabulary + 1)
+        counts = counts.scatter_add_(1, tokens, (at >= prompt_length[:, None]).float())[:, :-1]
+
+        x = logits[index]
+        x = torch.where(seen, torch.where(x > 0, x / repetition, x * repetition), x)
+        return logits.index_copy(0, index, x - frequency * counts - presence * (counts > 0))
+
+    def _upload(self, values: Any, dtype: type[np.generic]) -> Tensor:
+        return upload(np.array(values, dtype), self._device)
+
+
+def _argmax(logits: Tensor) -> Tensor:
+    # On a CPU, NumPy's is vectorised and PyTorch's is not.
+    return torch.from_numpy(logits.numpy().argmax(-1)) if logits.is_cpu else logits.argmax(-1)
+
+
+def _noise_key(seed: int, position: int) -> Any:
+    return np.frombuffer(hashlib.blake2b(f"{seed}/{position}".encode(), digest_size=8).digest(), "<i4")
+
+
+def _download(tensors: list[Tensor]) -> Callable[[], list[Any]]:
+    """Start copying to the host. The result waits for that copy, and not for steps that were queued after it."""
+    if tensors[0].is_cpu:
+        return lambda: [tensor.tolist() for tensor in tensors]
+    copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+    copied = torch.cuda.current_stream().record_event()
+
+    def wait() -> list[Any]:
+        copied.synchronize()
+        return [copy.tolist() for copy in copies]
+
+    return wait
+
+
+def _samples(settings: Sequence[Sampling], tokens: list[int], *logprobs: Any) -> list[Sample]:
+    if not logprobs:
+        return [Sample(token, None) for token in tokens]
+    return [
+        Sample(
+            token,
+            None if each.logprobs is None else Logprobs(chosen, list(zip(ids, top, strict=True))[: each.logprobs]),
+        )
+        for each, token, chosen, top, ids in zip(settings, tokens, *logprobs, strict=True)
+    ]

@@ -1,0 +1,57 @@
+"""How one replica runs."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from shardline.models.contract.blocks import BLOCK_SIZE, blocks_for
+from shardline.models.contract.prompt import Prompt
+
+DType = Literal["auto", "float32", "bfloat16", "float16"]
+EncoderParallel = Literal["data", "tensor"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineSettings:
+    """A limit that is None is chosen for the device."""
+
+    model: str
+    """A folder or a Hugging Face id."""
+    tp: int = 1
+    pp: int = 1
+    dtype: DType = "auto"
+    encoder_parallel: EncoderParallel = "data"
+    random_weights: bool = False
+    max_context: int | None = None
+    """The most tokens in a prompt and its answer, if fewer than the model and the KV cache allow."""
+    max_batch: int | None = None
+    """The most requests that run at once."""
+    step_tokens: int | None = None
+    """The most decoder tokens in one step."""
+    step_patches: int | None = None
+    """The most tower tokens that a rank encodes in one step. One piece always fits."""
+    cache_tokens: int | None = None
+    """The size of the KV cache."""
+    gpu_memory_share: float = 0.9
+    prefix_cache: bool = True
+
+    @property
+    def ranks(self) -> int:
+        return self.tp * self.pp
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """The limits that a started replica works to."""
+
+    context: int
+    batch: int
+    step_tokens: int
+    step_patches: int
+    """Over all the ranks."""
+    blocks: int
+    media_rows: int
+    """How many embeddings of encoded media the ranks keep."""
+
+    def context_for(self, prompt: Prompt) -> int:
+        """The most tokens in this prompt and its answer. A request must fit in the KV cache by itself."""
+        return min(self.context, (self.blocks - 1 - blocks_for(prompt.cross_length)) * BLOCK_SIZE)
