@@ -15,8 +15,14 @@ from shardline.models.errors import SetupError
 
 # A config's model_type, and the module in `families` that serves it.
 MODULES = {
+    "ernie4_5_moe_vl": "ernie",
+    "ernie4_5_vl_moe": "ernie",
+    "fuyu": "fuyu",
+    "gemma3n": "gemma3n",
+    "hyperclovax_vlm": "hyperclovax",
     "idefics3": "smolvlm",
     "llava": "llava",
+    "mllama": "mllama",
     "smolvlm": "smolvlm",
 }
 

@@ -79,6 +79,16 @@ class Prompter(ABC):
         """The frames of a video to decode, in ascending order. A family that takes video overrides this."""
         raise NotImplementedError
 
+    def clips(self, sound: Sound) -> list[Sound]:
+        """A sound in parts that are each short enough to transcribe in one request."""
+        return [sound]
+
+    def transcription(self, source: str | None, target: str | None) -> str:
+        """The instruction to transcribe a clip, or with `target` to translate it. Languages go by English name."""
+        if target:
+            return f"Translate this audio{f' from {source}' if source else ''} into {target}."
+        return f"Transcribe this audio{f' into {source}' if source else ''}."
+
     @abstractmethod
     def process(self, media: Decoded, options: Options) -> Item: ...
 

@@ -25,6 +25,10 @@ class Llava(Subject):
             chat_template=chat_template("", "{{ m.role | upper }}: ", " ", "ASSISTANT:", image="<image>\n"),
         )
 
+    def published_config(self):
+        text = {"model_type": "llama", "vocab_size": 32064, "max_position_embeddings": 4096, "rms_norm_eps": 1e-5}
+        return {"model_type": "llava", "text_config": text, "image_token_index": 32000}
+
     def publish(self, tensors):
         return {name.replace("vision_tower.", "vision_tower.vision_model."): tensor for name, tensor in tensors.items()}
 

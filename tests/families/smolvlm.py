@@ -29,5 +29,11 @@ class SmolVLM(Subject):
             ),
         )
 
+    def published_config(self):
+        """SmolVLM2-2.2B."""
+        text = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 24, "vocab_size": 49280}
+        vision = {"intermediate_size": 4304, "num_hidden_layers": 27, "image_size": 384, "patch_size": 14}
+        return {"model_type": "smolvlm", "text_config": text, "vision_config": vision, "scale_factor": 3}
+
 
 SUBJECT = SmolVLM()

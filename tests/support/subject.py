@@ -8,8 +8,10 @@ import torch
 import transformers as hf
 from PIL.Image import Image
 from safetensors.torch import load, save_file
+from transformers.core_model_loading import revert_weight_conversion
 from transformers.video_utils import VideoMetadata
 
+from shardline.models.registry import native_config
 from tests.support.conversations import CASES, Clip
 from tests.support.tokenizing import VOCAB, token_ids
 
@@ -59,9 +61,27 @@ class Subject:
         """Close the gaps between what transformers saves and what published checkpoints hold."""
         return tensors
 
-    def write(self, folder):
+    def published_config(self):
+        """The config.json of the best-known checkpoint."""
+        raise NotImplementedError
+
+    def published_shapes(self):
+        """That checkpoint's tensors, by name."""
+        with torch.device("meta"):
+            model = hf.AutoModelForImageTextToText.from_config(native_config(self.published_config()))
+        tensors = self.publish(revert_weight_conversion(model, model.state_dict()))
+        return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+
+    def enlarge(self, config):
+        """Grow the tiny config until arithmetic, not Python, sets the pace: about 50 million decoder weights."""
+        sizes = {"hidden_size": 768, "intermediate_size": 2048, "num_attention_heads": 12, "head_dim": 64}
+        config.text_config.update(sizes | {"num_key_value_heads": 4, "num_hidden_layers": 8})
+
+    def write(self, folder, mid_sized=False):
         folder.mkdir(parents=True, exist_ok=True)
         config, processor = self.parts(folder)
+        if mid_sized:
+            self.enlarge(config)
         model = hf.AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
         self.randomise(model)
         # Greedy decoding should neither stop early nor produce a media placeholder.
