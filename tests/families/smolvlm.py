@@ -14,11 +14,11 @@ class SmolVLM(Subject):
         tokenizer = wrap(core, bos, eos, pad, add_bos=False, image_token="<image>")
         config = hf.SmolVLMConfig(
             text_config=hf.LlamaConfig(**GQA_DECODER, **token_ids(tokenizer)),
-            vision_config=VIT | dict(image_size=56),
+            vision_config=VIT | {"image_size": 56},
             scale_factor=2,
             **token_ids(tokenizer, "image", "pad"),
         )
-        sizes = dict(size={"longest_edge": 112}, max_image_size={"longest_edge": 56})
+        sizes = {"size": {"longest_edge": 112}, "max_image_size": {"longest_edge": 56}}
         return config, hf.SmolVLMProcessor(
             hf.SmolVLMImageProcessor(**sizes),
             tokenizer,

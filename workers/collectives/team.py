@@ -2,10 +2,11 @@
 
 import os
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import TCPStore
 
 from shardline.models.parallel.group import Group
 from shardline.workers.collectives import shared_memory
@@ -77,7 +78,7 @@ def connect(team: Team, tp: int, node: str, device: torch.device) -> tuple[Group
     if shares_memory:
         return _share_memory(team, tp), pipe
     groups = [dist.new_group(list(stage)) for stage in stages]
-    return DistributedGroup(groups[team.rank // tp]), pipe
+    return DistributedGroup(cast(dist.ProcessGroup, groups[team.rank // tp])), pipe
 
 
 def _share_memory(team: Team, tp: int) -> Group:
@@ -97,8 +98,8 @@ def _start_distributed(team: Team, backend: str) -> None:
         # Left to itself, the store would listen on every interface.
         listener = Listener(team.host)
         port, descriptor = listener.address.port, listener.socket.detach()
-        store = dist.TCPStore(team.host, port, team.size, True, timeout, False, master_listen_fd=descriptor)
+        store = TCPStore(team.host, port, team.size, True, timeout, False, master_listen_fd=descriptor)
         team.exchange(port)
     else:
-        store = dist.TCPStore(team.host, team.exchange(0)[0], team.size, False, timeout)
+        store = TCPStore(team.host, team.exchange(0)[0], team.size, False, timeout)
     dist.init_process_group(backend, store=store, rank=team.rank, world_size=team.size, timeout=timeout)

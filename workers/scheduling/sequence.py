@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
-from shardline.models.contract.prompt import Span
 from shardline.models.contract.blocks import BLOCK_SIZE
+from shardline.models.contract.prompt import Span
 from shardline.workers.requests import Finish, Request
 from shardline.workers.scheduling.plan import Admission
 
