@@ -7,6 +7,7 @@ from shardline.models.contract.blocks import BLOCK_SIZE, blocks_for
 from shardline.models.contract.prompt import Prompt
 
 DType = Literal["auto", "float32", "bfloat16", "float16"]
+Quantize = Literal["fp8"]
 EncoderParallel = Literal["data", "tensor"]
 
 
@@ -19,6 +20,8 @@ class EngineSettings:
     tp: int = 1
     pp: int = 1
     dtype: DType = "auto"
+    quantize: Quantize | None = None
+    """The format that the decoder's weights are converted to as they load."""
     encoder_parallel: EncoderParallel = "data"
     random_weights: bool = False
     max_context: int | None = None
@@ -33,6 +36,7 @@ class EngineSettings:
     """The size of the KV cache."""
     gpu_memory_share: float = 0.9
     prefix_cache: bool = True
+    cuda_graphs: bool = True
 
     @property
     def ranks(self) -> int:
