@@ -1,0 +1,48 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+# Stubs refuse a runtime older than their generator, so that is the oldest gRPC that pyproject.toml allows.
+PROTOC_VENV := .venv-protoc
+STUBS_OUT ?= src
+
+.PHONY: install demo test lint stubs check-stubs chaos gpu-check
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+demo: $(INSTALLED)
+	$(BIN)/shardline run HuggingFaceTB/SmolVLM-256M-Instruct --tp 2 --image docs/demo.png "What is in this picture?"
+
+test: $(INSTALLED)
+	$(BIN)/pytest $(PYTEST_ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+chaos: $(INSTALLED)
+	CHAOS_REQUESTS=2000 CHAOS_FAULTS=20 $(BIN)/pytest -s --timeout 3600 tests/cluster/test_chaos.py
+
+gpu-check:
+	PYTHONPATH=$(CURDIR)/src:$(CURDIR):$$PYTHONPATH $(PYTHON) -m tests.gpu_check $(GPU_CHECK_ARGS)
+
+$(PROTOC_VENV)/.installed:
+	$(PYTHON) -m venv $(PROTOC_VENV)
+	$(PROTOC_VENV)/bin/pip install --quiet grpcio-tools==1.74.0
+	touch $@
+
+stubs: $(PROTOC_VENV)/.installed
+	$(PROTOC_VENV)/bin/python -m grpc_tools.protoc -Isrc --python_out=$(STUBS_OUT) --pyi_out=$(STUBS_OUT) \
+		--grpc_python_out=$(STUBS_OUT) src/shardline/protos/*.proto
+
+check-stubs:
+	rm -rf build/stubs && mkdir -p build/stubs
+	$(MAKE) stubs STUBS_OUT=build/stubs
+	diff -r -x '*.proto' -x '__*' build/stubs/shardline/protos protos
