@@ -41,18 +41,15 @@ class Attention(nn.Module):
         return self.o_proj(kernels.paged_attention(queries, cache, paging, self.scale))
 
 
-class DecoderLayer(nn.Module):
+class PreNormLayer(nn.Module):
     """Takes and returns a sublayer's output and the residual that it is yet to be added to."""
 
-    def __init__(self, group: Group, config: Any) -> None:
+    def __init__(self, first_norm: nn.Module, attention: nn.Module, second_norm: nn.Module, mlp: nn.Module) -> None:
         super().__init__()
-        width = config.hidden_size
-        self.input_layernorm = RMSNorm(width, config.rms_norm_eps)
-        self.self_attn = Attention(group, width, heads_of(group, config), getattr(config, "attention_bias", False))
-        self.post_attention_layernorm = RMSNorm(width, config.rms_norm_eps)
-        self.mlp = GatedMLP(
-            group, width, config.intermediate_size, config.hidden_act, getattr(config, "mlp_bias", False)
-        )
+        self.input_layernorm = first_norm
+        self.self_attn = attention
+        self.post_attention_layernorm = second_norm
+        self.mlp = mlp
 
     def forward(
         self, x: Tensor, residual: Tensor | None, rotation: Rotation, cache: Tensor, batch: Batch
@@ -60,6 +57,14 @@ class DecoderLayer(nn.Module):
         x, residual = self.input_layernorm(x, residual)
         x, residual = self.post_attention_layernorm(self.self_attn(x, rotation, cache, batch.paging), residual)
         return self.mlp(x), residual
+
+
+class DecoderLayer(PreNormLayer):
+    def __init__(self, group: Group, config: Any) -> None:
+        width, eps = config.hidden_size, config.rms_norm_eps
+        attention = Attention(group, width, heads_of(group, config), getattr(config, "attention_bias", False))
+        mlp = GatedMLP(group, width, config.intermediate_size, config.hidden_act, getattr(config, "mlp_bias", False))
+        super().__init__(RMSNorm(width, eps), attention, RMSNorm(width, eps), mlp)
 
 
 class DecoderModel(Model):
