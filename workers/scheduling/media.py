@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 
-from shardline.models.contract.prompt import Piece
+from shardline.models.contract.prompt import Piece, Prompt
 
 
 class MediaLedger:
@@ -14,17 +14,20 @@ class MediaLedger:
         self._encode: dict[bytes, Piece] = {}
         self._spent = 0
 
-    def provide(self, key: bytes, piece: Piece, force: bool = False) -> bool:
+    def provide(self, key: bytes, piece: Piece) -> bool:
         """Whether this step can use the piece, by encoding it if the budget allows."""
-        if key in self._held:
-            self._held.move_to_end(key)
-            return True
-        if self._encode and self._spent + piece.cost > self._step_patches and not force:
+        if key not in self._held and not self._spend(piece.cost):
             return False
-        self._encode[key] = piece
-        self._spent += piece.cost
-        self._held[key] = piece.rows
-        self._rows += piece.rows
+        self._hold(key, piece)
+        return True
+
+    def provide_memory(self, prompt: Prompt) -> bool:
+        """Whether this step can write a prompt's whole cross-attention memory. Pieces that are already encoded count
+        too, since the step's token budget does not bound how many of their rows it copies."""
+        if not self._spend(sum(span.cost for span in prompt.spans)):
+            return False
+        for key, piece in prompt.pieces.items():
+            self._hold(key, piece)
         return True
 
     def close_step(self) -> tuple[dict[bytes, Piece], list[bytes]]:
@@ -36,3 +39,17 @@ class MediaLedger:
             self._rows -= rows
             forget.append(key)
         return encode, forget
+
+    def _spend(self, cost: int) -> bool:
+        """A step's first cost is met, however large."""
+        if self._spent and self._spent + cost > self._step_patches:
+            return False
+        self._spent += cost
+        return True
+
+    def _hold(self, key: bytes, piece: Piece) -> None:
+        if key not in self._held:
+            self._encode[key] = piece
+            self._held[key] = piece.rows
+            self._rows += piece.rows
+        self._held.move_to_end(key)

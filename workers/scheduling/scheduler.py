@@ -128,10 +128,7 @@ class Scheduler:
         pieces = sequence.prompt.pieces
         if sequence.prompt.cross_length:
             # The whole memory is written with the first chunk.
-            for index, (key, piece) in enumerate(() if sequence.announced else pieces.items()):
-                if not self._media.provide(key, piece, force=index > 0):
-                    return sequence.scheduled
-            return end
+            return end if sequence.announced or self._media.provide_memory(sequence.prompt) else sequence.scheduled
         blocked = (at for at, span in sequence.spans_before(end) if not self._media.provide(span.key, pieces[span.key]))
         return next(blocked, end)
 
