@@ -23,11 +23,18 @@ class VisionAttention(nn.Module):
 
     def forward(self, x: Tensor, mask: Tensor | None = None, rotation: Rotation | None = None) -> Tensor:
         """`x` is [images, patches, width]."""
+        return self.join(F.scaled_dot_product_attention(*self.split(x, rotation), mask))
+
+    def split(self, x: Tensor, rotation: Rotation | None = None) -> tuple[Tensor, Tensor, Tensor]:
+        """The queries, keys and values, each as [images, heads, patches, dim]."""
         qkv = self.qkv_proj(x).view(*x.shape[:2], -1, self.heads.dim)
         if rotation:
             rotate(qkv[:, :, : 2 * len(self.heads.query)], rotation)
         queries, keys, values = qkv.transpose(1, 2).chunk(3, 1)
-        return self.out_proj(F.scaled_dot_product_attention(queries, keys, values, mask).transpose(1, 2).flatten(2))
+        return queries, keys, values
+
+    def join(self, attended: Tensor) -> Tensor:
+        return self.out_proj(attended.transpose(1, 2).flatten(2))
 
 
 class VisionLayer(nn.Module):
