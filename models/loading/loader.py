@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from shardline.models.contract.model import Model, Placement
 from shardline.models.errors import SetupError
+from shardline.models.loading.building import Derived, building
 from shardline.models.loading.precision import Precision
 from shardline.models.loading.weights import Checkpoint, RandomWeights, Weights
 from shardline.models.parallel.layers import Cut, Linear, Sharded
@@ -35,18 +36,16 @@ def load_model(
             setattr(module, name, nn.Parameter(value, False) if isinstance(empty, nn.Parameter) else value)
         if isinstance(module, Linear):
             module.pack(precision.packer(path))
-    return model.to(device).eval()
+    for module in model.to(device).eval().modules():
+        if isinstance(module, Derived):
+            module.derive()
+    return model
 
 
 def build(family: Family, config: Any, placement: Placement, dtype: torch.dtype) -> Model:
     """A model without storage. Parameters that name no type of their own get `dtype`."""
-    before = torch.get_default_dtype()
-    torch.set_default_dtype(dtype)
-    try:
-        with torch.device("meta"):
-            return family.model(config, placement)
-    finally:
-        torch.set_default_dtype(before)
+    with building("meta", dtype):
+        return family.model(config, placement)
 
 
 def tensor_shapes(model: Model) -> dict[str, tuple[int, ...]]:
