@@ -45,4 +45,5 @@ def local_engine(settings: EngineSettings, devices: Sequence[str] | None = None)
 
 def _follow(settings: EngineSettings, leader: Address, rank: int, device: str, threads: int) -> None:
     torch.set_num_threads(threads)
-    Shard(settings, Team.follow(leader, rank, settings.ranks), torch.device(device)).follow()
+    for _ in Shard(settings, Team.follow(leader, rank, settings.ranks), torch.device(device)).follow():
+        pass

@@ -1,5 +1,6 @@
 """One rank of a replica: its collectives, its slice of the model, and its runner."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
@@ -36,11 +37,13 @@ class Shard:
         cache = allocate_cache(self.model.cache_spec, self.limits.blocks, like)
         self.runner = Runner(self.model, cache, self.limits, pipe)
 
-    def follow(self) -> None:
-        """Run rank 0's plans until it sends None."""
+    def follow(self) -> Iterator[None]:
+        """Run rank 0's plans for ever, yielding before each."""
         (leader,) = self.team.channels
         reports = self.team.rank == self.settings.ranks - self.settings.tp
-        while (plan := leader.receive()) is not None:
+        while True:
+            plan = leader.receive()
+            yield
             pending = self.runner.launch(plan)
             if reports:
                 leader.send(pending())

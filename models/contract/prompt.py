@@ -21,6 +21,10 @@ class Piece:
     cost: int
     """How many tokens it is inside the tower."""
 
+    @property
+    def size(self) -> int:
+        return sum(array.nbytes for array in self.arrays.values())
+
 
 @dataclass
 class Item:

@@ -6,6 +6,7 @@ import pickle
 import secrets
 import socket
 import struct
+import sys
 from typing import Any, NamedTuple
 
 LENGTH = struct.Struct("!Q")
@@ -27,10 +28,19 @@ def pack(message: Any) -> bytes:
     return LENGTH.pack(len(body)) + body
 
 
+def tune(connection: socket.socket) -> None:
+    """Send at once, and notice within about 15 s when a silent peer's host has gone."""
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
+    if sys.platform == "linux":
+        for option, value in {socket.TCP_KEEPIDLE: 5, socket.TCP_KEEPINTVL: 2, socket.TCP_KEEPCNT: 5}.items():
+            connection.setsockopt(socket.IPPROTO_TCP, option, value)
+
+
 class Channel:
     def __init__(self, connection: socket.socket) -> None:
         connection.settimeout(None)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        tune(connection)
         self.socket = connection
         self._reader = connection.makefile("rb")
 

@@ -3,6 +3,7 @@
 from collections import deque
 
 from shardline.models.contract.blocks import BLOCK_SIZE, blocks_for
+from shardline.models.errors import InputError
 from shardline.workers.requests import Output, Request, Sample
 from shardline.workers.scheduling.blocks import BlockPool
 from shardline.workers.scheduling.media import MediaLedger
@@ -28,7 +29,10 @@ class Scheduler:
         self._sampling: deque[list[Sequence]] = deque()
 
     def add(self, request: Request) -> None:
-        sequence = Sequence(request, self.limits.context_for(request.prompt))
+        context, length = self.limits.context_for(request.prompt), len(request.prompt.token_ids) + len(request.answer)
+        if length >= context:
+            raise InputError(f"The prompt has {length} tokens, which leaves no room in a context of {max(0, context)}.")
+        sequence = Sequence(request, context)
         self._live[request.id] = sequence
         self.waiting.append(sequence)
 
