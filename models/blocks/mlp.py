@@ -19,7 +19,11 @@ class GatedMLP(nn.Module):
         self.activation = known(activation)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(kernels.gated(self.gate_up_proj(x), self.activation))
+        return self.down_proj.group.all_reduce(self.partial(x))
+
+    def partial(self, x: Tensor) -> Tensor:
+        """This rank's term of the result, for a caller that has more to sum over the ranks."""
+        return self.down_proj.product(kernels.gated(self.gate_up_proj(x), self.activation))
 
 
 class MLP(nn.Module):

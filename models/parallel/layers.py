@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import torch
 from torch import Tensor, nn
@@ -94,6 +95,18 @@ class QKVLinear(PackedLinear):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.product(x).view(*x.shape[:-1], -1, self.head_dim)
+
+
+class JoinedQKVLinear(QKVLinear):
+    """For a checkpoint that stores all queries, then all keys, then all values, in one tensor."""
+
+    def cuts(self, path: str, parameter: str) -> list[Cut]:
+        *starts, total = accumulate((share.total for _, share in self.parts), initial=0)
+        shape = (total, *self.get_parameter(parameter).shape[1:])
+        return [
+            Cut(f"{path}.{parameter}", shape, range(start + share.held.start, start + share.held.stop))
+            for start, (_, share) in zip(starts, self.parts, strict=True)
+        ]
 
 
 class RowLinear(Linear):

@@ -1,0 +1,73 @@
+"""Mixtures of experts. Every rank holds a slice of every expert's width, so no token is ever sent to an expert."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from shardline.models import kernels
+from shardline.models.blocks.mlp import GatedMLP, known
+from shardline.models.parallel.group import Group
+from shardline.models.parallel.layers import Cut, Sharded
+from shardline.models.parallel.split import own_width
+
+
+class Routing(NamedTuple):
+    """Each token's experts and their weights, both as [tokens, k]."""
+
+    chosen: Tensor
+    weights: Tensor
+
+    def without(self, tokens: Tensor) -> "Routing":
+        """Skip the tokens that a [tokens, 1] mask marks."""
+        return Routing(self.chosen.masked_fill(tokens, -1), self.weights)
+
+
+def route(logits: Tensor, k: int, bias: Tensor | float = 0, least_sum: float = 0) -> Routing:
+    """The k likeliest experts, with weights that sum to one. `bias` sways the choice but not the weights."""
+    odds = logits.softmax(-1, dtype=torch.float32)
+    chosen = (odds + bias).topk(k, sorted=False).indices
+    weights = odds.gather(1, chosen)
+    return Routing(chosen, weights / weights.sum(1, keepdim=True).clamp(min=least_sum))
+
+
+class Experts(Sharded):
+    """Gated MLPs of one size, stacked. The checkpoint has each under its number, in a sibling named `experts`."""
+
+    def __init__(self, group: Group, numbers: range, width: int, inner: int, activation: str) -> None:
+        super().__init__()
+        self.numbers = numbers
+        self.share = own_width(group, inner)
+        self.activation = known(activation)
+        self.gate_up = nn.Parameter(torch.empty(len(numbers), 2 * len(self.share), width))
+        self.down = nn.Parameter(torch.empty(len(numbers), width, len(self.share)))
+
+    def cuts(self, path: str, parameter: str) -> list[Cut]:
+        experts = [f"{path.rpartition('.')[0]}.experts.{number}" for number in self.numbers]
+        width, inner, held = self.down.shape[1], self.share.total, self.share.held
+        if parameter == "down":
+            return [Cut(f"{expert}.down_proj.weight", (width, inner), held, dim=1) for expert in experts]
+        halves = ("gate_proj", "up_proj")
+        return [Cut(f"{expert}.{half}.weight", (inner, width), held) for expert in experts for half in halves]
+
+    def forward(self, x: Tensor, routing: Routing) -> Tensor:
+        """This rank's term of the result."""
+        return kernels.experts(x, self.gate_up, self.down, routing.chosen, routing.weights, self.activation)
+
+
+class Mixture(nn.Module):
+    """Routed and shared experts, summed over the ranks at once. A family adds its router and its `Experts`."""
+
+    def __init__(self, group: Group, shared_experts: GatedMLP | None = None) -> None:
+        super().__init__()
+        self.group = group
+        self.shared_experts = shared_experts
+
+    def mix(self, x: Tensor, routed: Iterable[tuple[Experts, Routing]]) -> Tensor:
+        total, *rest = (experts(x, routing) for experts, routing in routed)
+        if self.shared_experts is not None:
+            rest.append(self.shared_experts.partial(x))
+        for term in rest:
+            total += term
+        return self.group.all_reduce(total)
