@@ -1,16 +1,16 @@
 """An image file becomes the picture that a viewer shows: upright, 8-bit sRGB, on white."""
 
 import io
-import itertools
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
 import pillow_heif
-from PIL import Image, ImageCms, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 from PIL.ExifTags import Base as Tag
 
+from shardline.cluster.media.colour import in_srgb, on_white, tone_mapped
 from shardline.cluster.media.limits import MediaLimits
 from shardline.models.errors import InputError
 
@@ -87,6 +87,7 @@ def scale_colour_key(png: Image.Image, depth: int) -> None:
 
 def flattened(image: Image.Image) -> Image.Image:
     profile = image.info.get("icc_profile")
+    transfer = image.info.get("nclx_profile", {}).get("transfer_characteristics")
     if image.mode.startswith(("I", "F")):
         image = eight_bit(image)
     elif image.mode == "La":
@@ -97,15 +98,8 @@ def flattened(image: Image.Image) -> Image.Image:
         image = image.convert("RGBA")
         alpha = image.getchannel("A")
     image = image.convert("L" if grey else "CMYK" if image.mode == "CMYK" else "RGB")
-    return on_white(in_srgb(image, profile), alpha)
-
-
-def on_white(image: Image.Image, alpha: Image.Image | None) -> Image.Image:
-    if alpha is None:
-        return image
-    white = Image.new("RGB", image.size, "white")
-    white.paste(image, mask=alpha)
-    return white
+    image = in_srgb(image, profile)
+    return on_white(image if profile else tone_mapped(image, transfer), alpha)
 
 
 def eight_bit(image: Image.Image) -> Image.Image:
@@ -129,21 +123,3 @@ def eight_bit(image: Image.Image) -> Image.Image:
     if opaque is not None:
         grey.putalpha(Image.fromarray(opaque))
     return grey
-
-
-def in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
-    if profile and (transform := transform_from(profile, image.mode)):
-        return transform.apply(image)
-    return image if image.mode == "RGB" else image.convert("RGB")
-
-
-def transform_from(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
-    """None if the profile is unusable, which viewers forgive, or is one of the many spellings of sRGB."""
-    try:
-        transform = ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB")
-    except ImageCms.PyCMSError:
-        return None
-    colours = list(itertools.product(range(0, 256, 51), repeat=Image.getmodebands(mode)))
-    swatch = Image.frombytes(mode, (len(colours), 1), np.array(colours, np.uint8).tobytes())
-    change = np.array(transform.apply(swatch), int) - np.array(swatch.convert("RGB"))
-    return transform if np.abs(change).max() > 1 else None
