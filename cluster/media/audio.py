@@ -55,10 +55,10 @@ def check_header(data: bytes, limits: MediaLimits) -> None:
         guessed = container.format.name == "mp3"
         if stated > most and not guessed:
             raise AUDIO.too_long(limits.audio_seconds)
-        held = end = 0.0
+        held, end, tick = 0.0, 0.0, in_seconds(1, stream)
         for packet in container.demux(stream):
-            held += in_seconds(packet.duration, stream)
-            end = max(end, in_seconds((packet.pts or 0) + (packet.duration or 0), stream))
+            held += (packet.duration or 0) * tick
+            end = max(end, ((packet.pts or 0) + (packet.duration or 0)) * tick)
             if held > most:
                 raise AUDIO.too_long(limits.audio_seconds)
         # Without a length of its own, a track may well end before the others do.

@@ -62,11 +62,10 @@ def tone_table(transfer: int) -> ImageFilter.Color3DLUT:
 
 def nits(signal: NDArray[np.floating], transfer: int) -> NDArray[np.floating]:
     """The light that BT.2100 gives a signal, with HLG on its nominal display of 1,000 nits."""
-    light: NDArray[np.floating]
     if transfer == PQ:
         root = signal ** (1 / 78.84375)
         light = 10_000 * ((root - 0.8359375).clip(0) / (18.8515625 - 18.6875 * root)) ** (1 / 0.1593017578125)
     else:
         scene = np.where(signal <= 0.5, signal**2 / 3, (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12)
         light = 1000 * scene * (scene @ BT2020_LUMINANCE)[..., None] ** 0.2
-    return light
+    return np.asarray(light)

@@ -76,4 +76,4 @@ def stated_seconds(container: InputContainer, stream: Stream) -> float:
     if stream.duration:
         return in_seconds(stream.duration, stream)
     # Matroska's duration is the time at which the file ends.
-    return max((container.duration or 0) - (container.start_time or 0), 0) / av.time_base if container.duration else 0
+    return max((container.duration or 0) - max(container.start_time or 0, 0), 0) / av.time_base

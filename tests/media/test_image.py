@@ -6,6 +6,7 @@ import pytest
 from PIL import Image, ImageCms, ImageOps
 from PIL.ExifTags import Base as Tag
 
+from shardline.cluster.media.colour import HLG, PQ, tone_mapped
 from shardline.cluster.media.image import decode_image
 from shardline.cluster.media.limits import MediaLimits
 from shardline.models.errors import InputError
@@ -182,6 +183,13 @@ def test_an_hdr_heic_is_tone_mapped():
     tags = {"color_primaries": 9, "transfer_characteristics": 16, "matrix_coefficients": 9, "full_range_flag": 1}
     data = image_file(Image.new("RGB", (64, 64), (148,) * 3), "HEIF", **tags)
     assert_decodes_to(data, Image.new("L", (64, 64), 244), within=2)
+
+
+@pytest.mark.parametrize("transfer", [PQ, HLG])
+def test_tone_mapping_keeps_greys_in_order(transfer):
+    greys = np.array(tone_mapped(Image.fromarray(RAMP).convert("RGB"), transfer), int).reshape(256, 3)
+    assert (greys[0].max(), greys[-1].min()) == (0, 255)
+    assert np.diff(greys, axis=0).min() >= -1
 
 
 def test_a_fifty_megapixel_photograph_passes():

@@ -93,7 +93,8 @@ def video_file(
         encoder.time_base = Fraction(1, 1000) if milliseconds else 1 / Fraction(rate)
         for name, value in ({"pix_fmt": "yuv420p", "thread_count": 1} | settings).items():
             setattr(encoder, name, value)
-        matrix = {1: "ITU709", 9: "BT2020"}.get(encoder.colorspace, "ITU601")
+        # The scaler numbers matrices in its own way, which agrees with the encoder's for BT.709 and BT.2020.
+        matrix = encoder.colorspace if encoder.colorspace in (1, 9) else "ITU601"
         for index, pixels in enumerate(frames):
             frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), "rgba" if channels == 4 else "rgb24")
             frame = frame.reformat(
