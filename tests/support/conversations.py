@@ -51,6 +51,8 @@ CASES = {
     "image and video": ask(picture(9, (28, 56)), clip(1), "What happens?"),
 }
 
+DEGENERATE_SIZES = [(1, 1), (499, 1), (22, 3), (3, 22), (1, 2000)]
+
 
 def load_prompter(folder):
     family, config = identify(folder)
