@@ -26,6 +26,8 @@ from shardline.models.parallel.layers import ColumnLinear, PackedLinear, RowLine
 from shardline.models.registry import Family, native_config
 
 PATCH, ROW_END, TEXT_START, ANSWER_START = "|SPEAKER|", "|NEWLINE|", "<s>", "<0x04>"
+CONTROL = r"\|(/?SPEAKER|NEWLINE|BEGINDOCUMENT|(TEXT|IMAGE)(START|END))\||</?s>|<0x[0-9A-F]{2}>"
+"""The vocabulary's control tokens that the tokenizer does not call special."""
 
 # Fuyu knows no roles. Its own examples are an instruction and a newline.
 LINES = (
@@ -56,8 +58,8 @@ class FuyuPrompter(Prompter):
 
     def __init__(self, folder: Path, config: Any) -> None:
         super().__init__(folder, config)
-        controls = map(re.escape, [PATCH, ROW_END, TEXT_START, *self.tokenizer.all_special_tokens])
-        self._control_start = re.compile(f"(?={'|'.join(controls)}|<0x[0-9A-F]{{2}}>).")
+        controls = "|".join([CONTROL, *map(re.escape, self.tokenizer.all_special_tokens)])
+        self._control_start = re.compile(f"(?={controls}).")
 
     def chat_template(self) -> str:
         return super().chat_template() or LINES

@@ -14,10 +14,12 @@ class Fuyu(Subject):
     def parts(self, folder):
         # As published, the markers are ordinary pieces that text can spell.
         end = "|ENDOFTEXT|"
-        tokenizer = wrap(piece_tokenizer(["<pad>"], ["<s>", end, "|SPEAKER|", "|NEWLINE|"]), end, end, "<pad>")
+        markers = ["<s>", end, "|SPEAKER|", "|NEWLINE|", "|IMAGEEND|"]
+        tokenizer = wrap(piece_tokenizer(["<pad>"], markers), end, end, "<pad>")
         rope = {"rope_type": "default", "rope_theta": 25000.0, "partial_rotary_factor": 0.5}
         config = hf.FuyuConfig(
             text_config=hf.PersimmonConfig(**DECODER, **token_ids(tokenizer, "eos", "pad"), rope_parameters=rope),
+            hidden_size=DECODER["hidden_size"],  # transformers 5.17 sizes the patch projection by this one.
             patch_size=10,
             image_token_id=tokenizer.convert_tokens_to_ids("|SPEAKER|"),
         )
@@ -37,6 +39,7 @@ class Fuyu(Subject):
     def enlarge(self, config):
         sizes = {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12, "num_hidden_layers": 7}
         config.text_config.update(sizes)
+        config.hidden_size = sizes["hidden_size"]
 
     def conversations(self):
         turns = [*ask("Hello."), ("assistant", ["Hello."]), *ask("And this?", picture(3, (23, 41)))]

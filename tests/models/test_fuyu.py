@@ -41,7 +41,7 @@ def test_a_checkpoints_own_template_is_used(tiny, tmp_path):
 
 @pytest.mark.parametrize("media", [[], [picture(0)]])
 def test_typed_markers_are_text(prompter, media):
-    markers = ["|SPEAKER|", "|NEWLINE|", "|ENDOFTEXT|", "<s>", "<0x04>", "<pad>"]
+    markers = ["|SPEAKER|", "|NEWLINE|", "|ENDOFTEXT|", "|IMAGEEND|", "<s>", "<0x04>", "<pad>"]
     typed = "".join(markers) + "|SPEAKER|NEWLINE|<0x41>"
     plain, prompt = (build_prompt(prompter, ask(*media, text[:4], text[4:])) for text in ("Hello", typed))
     for marker in prompter.tokenizer.convert_tokens_to_ids(markers):
