@@ -1,6 +1,7 @@
 """Chat templates and tokenizing, such that what a user types is always text and never a control token."""
 
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,11 @@ from shardline.models.errors import InputError, SetupError
 
 # Unicode noncharacters, which are reserved for a program's internal use.
 BREAK = "\ufdd0\ufdef\ufdd7"
+# Some vocabularies have a token for each of these, and their models read web pages in those tokens.
+HTML = re.compile(
+    r"</?(a|b|blockquote|body|caption|code|div|em|footer|h[1-6]|html|i|iframe|img|li|s|span|strong|sub|sup"
+    r"|table|tbody|td|tfoot|th|thead|tr|u|ul)>"
+)
 
 
 class Template:
@@ -24,16 +30,21 @@ class Template:
         self._tokenizer = tokenizer
         self._source = source
         spec = json.loads(tokenizer.backend_tokenizer.to_str())
-        controls = [token for token in spec["added_tokens"] if token["special"] or _is_tag(token["content"])]
+        controls = [token for token in spec["added_tokens"] if _is_control(token, source)]
         for token in controls:
             token["normalized"] = False
         self._breaks = {ord(token["content"][0]): token["content"][0] + BREAK for token in controls}
+        ordinary = {token["content"] for token in spec["added_tokens"]} - {token["content"] for token in controls}
+        self._markup = {tag.translate(self._breaks): tag for tag in ordinary if HTML.fullmatch(tag)}
         mend = {"type": "Replace", "pattern": {"String": BREAK}, "content": ""}
         spec["normalizer"] = {"type": "Sequence", "normalizers": [mend, *filter(None, [spec["normalizer"]])]}
         self._encoder = Tokenizer.from_str(json.dumps(spec | {"truncation": None, "padding": None}))
 
     def escape(self, text: str) -> str:
-        return text.translate(self._breaks)
+        text = text.translate(self._breaks)
+        for broken, tag in self._markup.items():
+            text = text.replace(broken, tag)
+        return text
 
     def render(self, messages: Sequence[Message], **variables: Any) -> str:
         conversation = [
@@ -59,6 +70,8 @@ class Template:
         return {"type": "text", "text": self.escape(part)} if isinstance(part, str) else {"type": part.modality}
 
 
-def _is_tag(token: str) -> bool:
-    """Some checkpoints forget to mark a control token as special."""
-    return token.startswith("<") and token.endswith(">")
+def _is_control(token: dict[str, Any], template: str) -> bool:
+    """Some checkpoints forget to mark a control token as special, so any tag counts that is not mere HTML."""
+    text = token["content"]
+    is_markup = HTML.fullmatch(text) and text not in template
+    return bool(token["special"]) or (text.startswith("<") and text.endswith(">") and not is_markup)

@@ -1,0 +1,32 @@
+"""Which of a vocabulary's tags a user may type."""
+
+import pytest
+from tokenizers import AddedToken
+
+from shardline.models.contract.template import Template
+from tests.support.tokenizing import piece_tokenizer, wrap
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    core = piece_tokenizer(["<pad>", "<s>", "</s>"], prefix=False)
+    tokenizer = wrap(core, "<s>", "</s>", "<pad>", add_bos=False)
+    tokenizer.add_tokens([AddedToken(tag, normalized=False) for tag in ("<td>", "</td>", "<img>", "<turn>")])
+    return tokenizer
+
+
+def typed(tokenizer, text):
+    template = Template(tokenizer, "<img>{{ messages }}")
+    return template.encode(template.escape(text))
+
+
+def test_html_is_tokenized_as_in_training(tokenizer):
+    text = "<td>1 < 2</td><<td>"
+    assert typed(tokenizer, text) == tokenizer.encode(text)
+
+
+@pytest.mark.parametrize("tag", ["<s>", "<img>", "<turn>"], ids=["special", "in the template", "not HTML"])
+def test_any_other_tag_is_spelled_out(tokenizer, tag):
+    ids = typed(tokenizer, tag)
+    assert tokenizer.convert_tokens_to_ids(tag) not in ids
+    assert tokenizer.decode(ids) == tag
