@@ -132,6 +132,7 @@ class Gemma3n(Model):
 
         if placement.is_first:
             self.embed_tokens = VocabEmbedding(group, text.vocab_size, width)
+            self.embed_scale = torch.tensor(width**0.5, device="cpu").item()  # Rounded to the model's type.
             self.altup_projections = projections()
             self.tower_image = ImageTower(config.vision_config, width)
             self.tower_audio = AudioTower(config.audio_config, width)
@@ -159,8 +160,7 @@ class Gemma3n(Model):
         return (self.tower_audio if pieces[0].modality == "audio" else self.tower_image)(pieces)
 
     def embed(self, batch: Batch) -> Tensor:
-        x = self.embed_tokens(batch.token_ids)
-        x.mul_(torch.tensor(self.media_width**0.5, dtype=x.dtype))  # Trained with the factor rounded to this type.
+        x = self.embed_tokens(batch.token_ids).mul_(self.embed_scale)
         for tower in (self.tower_image, self.tower_audio):
             x = tower.embedder.overlay(batch.token_ids, x)
         if batch.media is not None and batch.media_index is not None:
