@@ -26,14 +26,15 @@ from shardline.models.parallel.layers import ColumnLinear, VocabEmbedding
 from shardline.models.parallel.split import deal
 from shardline.models.registry import Family, native_config
 
+TOWER = "mobilenetv5_300m_enc"
 # One image embedding stands for 3 by 3 cells, each of 16 by 16 pixels, of the tower's widest attention.
 CELLS, CELL_PIXELS = 3, 16
 
 
 def read_config(raw: dict[str, Any]) -> Any:
     config = native_config(raw)
-    if not (tower := config.vision_config.architecture).startswith("mobilenetv5_"):
-        raise SetupError(f"The vision tower {tower!r} is not supported in this family: MobileNetV5 is.")
+    if (tower := config.vision_config.architecture) != TOWER:
+        raise SetupError(f"The vision tower {tower!r} is not supported in this family: {TOWER}.")
     return config
 
 

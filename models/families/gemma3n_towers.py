@@ -55,7 +55,7 @@ class ImageTower(nn.Module):
         self.embedder = Embedder(config, width)
 
     def forward(self, pieces: Sequence[Piece]) -> Tensor:
-        maps = self.timm_model.forward_features(normalised(pieces, next(self.timm_model.parameters())))
+        maps = self.timm_model(normalised(pieces, next(self.timm_model.parameters())))
         return self.embedder(maps.permute(0, 2, 3, 1).flatten(0, 2) * maps.shape[1] ** 0.5)
 
 

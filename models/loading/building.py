@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import nn
@@ -34,7 +35,7 @@ def real_buffers() -> Iterator[None]:
     """For another library's module that computes its buffers as it is built. Only its parameters go without storage."""
     dtype = torch.get_default_dtype()
 
-    def hollow(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+    def hollow(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         return nn.Parameter(torch.empty(parameter.shape, dtype=dtype, device="meta"))
 
     with building("cpu", torch.float32), register_module_parameter_registration_hook(hollow):
