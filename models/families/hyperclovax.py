@@ -40,7 +40,7 @@ NEWLINE = -1
 """The pick that stands for the learnt embedding at the end of a line."""
 
 # What SEED-Vision-Instruct-3B uses stands in for any setting that a checkpoint leaves out.
-CONFIG_DEFAULTS = {
+CONFIG_DEFAULTS: dict[str, Any] = {
     "anyres": True,
     "unpad": True,
     "max_num_grids": 9,
