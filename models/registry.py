@@ -23,6 +23,8 @@ MODULES = {
     "idefics3": "smolvlm",
     "llava": "llava",
     "mllama": "mllama",
+    "qwen3_vl": "qwen3_vl",
+    "qwen3_vl_moe": "qwen3_vl",
     "smolvlm": "smolvlm",
 }
 
@@ -50,3 +52,12 @@ def identify(folder: Path) -> tuple[Family, Any]:
         raise SetupError(f"The model type {model_type!r} is not one that Shardline serves: {', '.join(MODULES)}.")
     family: Family = importlib.import_module(f"shardline.models.families.{MODULES[model_type]}").FAMILY
     return family, family.read_config(raw)
+
+
+def load_prompter(folder: Path) -> Prompter:
+    family, config = identify(folder)
+    try:
+        return family.prompter(folder, config)
+    except (OSError, ValueError) as error:
+        cause = str(error).splitlines()[0]
+        raise SetupError(f"The tokenizer or processor in {folder} could not be loaded: {cause}") from None

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class InferenceStub(object):
-    """Answers conversations. Every call's metadata carries an `x-request-id`, which the server's log repeats.
+    """Answers conversations. Every call's trailing metadata carries an `x-request-id`, which the server's log repeats.
     """
 
     def __init__(self, channel):
@@ -58,7 +58,7 @@ class InferenceStub(object):
 
 
 class InferenceServicer(object):
-    """Answers conversations. Every call's metadata carries an `x-request-id`, which the server's log repeats.
+    """Answers conversations. Every call's trailing metadata carries an `x-request-id`, which the server's log repeats.
     """
 
     def Generate(self, request, context):
@@ -121,7 +121,7 @@ def add_InferenceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Inference(object):
-    """Answers conversations. Every call's metadata carries an `x-request-id`, which the server's log repeats.
+    """Answers conversations. Every call's trailing metadata carries an `x-request-id`, which the server's log repeats.
     """
 
     @staticmethod

@@ -1,0 +1,1 @@
+"""Places, starts, watches and replaces replicas, on Ray."""

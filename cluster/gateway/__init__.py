@@ -1,0 +1,1 @@
+"""Takes requests, routes them to replicas, and streams the answers back."""

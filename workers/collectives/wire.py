@@ -60,6 +60,10 @@ class Channel:
     def close(self) -> None:
         with contextlib.suppress(OSError):
             self.socket.shutdown(socket.SHUT_RDWR)
+        self.release()
+
+    def release(self) -> None:
+        """Let go of the connection without ending it, as a parent does after a fork."""
         self._reader.close()
         self.socket.close()
 

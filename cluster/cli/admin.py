@@ -1,0 +1,78 @@
+"""Commands that change and show what a running cluster serves."""
+
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from shardline.cluster.cli.options import connection, model_options, shape_options
+from shardline.cluster.cli.table import table
+from shardline.cluster.client import Client
+from shardline.protos import admin_pb2
+
+as_admin = connection("SHARDLINE_ADMIN_KEY")
+
+
+@click.command()
+@click.option("--watch", is_flag=True, help="Refresh every second.")
+@as_admin
+def status(watch: bool, client: Client) -> None:
+    """Show the models, their replicas and ranks, and the load."""
+    while True:
+        text = "\n\n".join(map(_describe, client.status())) or "No model is served."
+        if not watch:
+            return click.echo(text)
+        click.clear()
+        click.echo(text)
+        time.sleep(1)
+
+
+@click.command()
+@click.argument("model")
+@click.option("--name", help="What requests call it, if not MODEL.")
+@model_options
+@as_admin
+def load(model: str, name: str | None, settings: dict[str, Any], client: Client) -> None:
+    """Start serving MODEL, and wait until it answers."""
+    source = str(Path(model).resolve()) if Path(model).is_dir() else model
+    click.echo(_describe(client.load(source, name=name or model, **settings)))
+
+
+@click.command()
+@click.argument("model")
+@as_admin
+def unload(model: str, client: Client) -> None:
+    """Stop serving MODEL, once its requests have ended."""
+    client.unload(model)
+
+
+@click.command()
+@click.argument("model", default="")
+@shape_options
+@as_admin
+def scale(model: str, shape: dict[str, Any], client: Client) -> None:
+    """Change MODEL's shape while it serves."""
+    click.echo(_describe(client.scale(model, **shape)))
+
+
+def _describe(model: admin_pb2.ModelStatus) -> str:
+    ready = sum(replica.state == "ready" for replica in model.replicas)
+    lines = [
+        f"{model.name}: TP {model.tp}, PP {model.pp}, {ready} of {model.wanted_replicas} replicas ready, "
+        f"{model.requests} requests, {model.restarts} restarts"
+    ]
+    if model.last_error:
+        lines.append(f"last failure: {model.last_error}")
+    if model.replicas:
+        heading = ["replica", "state", "shape", "running", "waiting", "KV", "ranks"]
+        lines.append(table([heading, *map(_row, model.replicas)]))
+    return "\n".join(lines)
+
+
+def _row(replica: admin_pb2.ReplicaStatus) -> Iterable[object]:
+    ranks = ", ".join(f"{rank.host} {rank.device} pid {rank.pid}" for rank in replica.ranks)
+    used = f"{replica.used_blocks / replica.total_blocks:.0%}" if replica.total_blocks else ""
+    shape = f"{replica.tp}x{replica.pp}"
+    return replica.id, replica.state, shape, replica.running, replica.waiting, used, replica.detail or ranks

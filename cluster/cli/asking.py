@@ -1,0 +1,41 @@
+"""Commands that print one answer."""
+
+from typing import Any
+
+import click
+
+from shardline.cluster.cli.options import connection, model_options, question_options
+from shardline.cluster.client import Client
+from shardline.cluster.composing import compose
+
+
+@click.command()
+@click.argument("model")
+@click.argument("prompt")
+@question_options
+@model_options
+def run(model: str, prompt: str, request: dict[str, Any], settings: dict[str, Any]) -> None:
+    """Start a private cluster, stream one answer from MODEL, and stop."""
+    from shardline.cluster.embedded import Cluster
+
+    compose(prompt, **request)  # A missing file should not cost a model's start.
+    with Cluster(model, **settings) as cluster:
+        _print_answer(cluster.client, prompt, request)
+
+
+@click.command()
+@click.argument("prompt")
+@click.option("--model", default="", help="Needed when several are served.")
+@question_options
+@connection("SHARDLINE_API_KEY")
+def ask(prompt: str, model: str, request: dict[str, Any], client: Client) -> None:
+    """Stream one answer from a running server."""
+    _print_answer(client, prompt, request | {"model": model})
+
+
+def _print_answer(client: Client, prompt: str, request: dict[str, Any]) -> None:
+    has_begun = False
+    for delta in client.stream(prompt, **request):
+        text = delta.text if has_begun else delta.text.lstrip()
+        has_begun |= bool(text)
+        click.echo(text, nl=bool(delta.finish_reason))

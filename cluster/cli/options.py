@@ -1,0 +1,83 @@
+"""Options that several commands share."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, get_args
+
+import click
+
+from shardline.cluster.client import DEFAULT_ADDRESS, Client
+from shardline.workers.settings import DType, EncoderParallel, Quantize
+
+Command = Callable[..., Any]
+
+FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+def group(parameter: str, build: Callable[..., Any], **options: dict[str, Any]) -> Callable[[Command], Command]:
+    """Adds options to a command, which gets `build` of those that were given, as `parameter`."""
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def grouped(**values: Any) -> Any:
+            given = {name: value for name in options if (value := values.pop(name)) not in (None, ())}
+            return command(**values, **{parameter: build(**given)})
+
+        for name, option in reversed(options.items()):
+            settings = {"default": None} | option if not option.get("multiple") else dict(option)
+            flag = settings.pop("flag", "--" + name.replace("_", "-"))
+            click.option(flag, name, **settings)(grouped)
+        return grouped
+
+    return decorate
+
+
+SHAPE: dict[str, dict[str, Any]] = {
+    "tp": {"type": int, "help": "Ranks that share each layer."},
+    "pp": {"type": int, "help": "Pipeline stages."},
+    "replicas": {"type": int, "help": "Copies of the model."},
+}
+shape_options = group("shape", dict, **SHAPE)
+
+model_options = group(
+    "settings",
+    dict,
+    **SHAPE,
+    max_replicas={"type": int, "help": "Autoscale from --replicas, which may be 0, up to this."},
+    dtype={"type": click.Choice(get_args(DType))},
+    quantize={"type": click.Choice(get_args(Quantize)), "help": "Convert the weights as they load."},
+    encoder_parallel={"type": click.Choice(get_args(EncoderParallel)), "help": "Deal tiles out, or shard the towers."},
+    device={"type": click.Choice(["auto", "cuda", "cpu"])},
+    max_context={"type": int, "help": "The most tokens in a prompt and its answer."},
+    max_batch={"type": int, "help": "The most requests that a replica runs at once."},
+    cache_tokens={"type": int, "help": "The size of a replica's KV cache."},
+    random_weights={"is_flag": True, "help": "Load no weights, for benchmarks."},
+)
+
+question_options = group(
+    "request",
+    dict,
+    images={"flag": "--image", "multiple": True, "metavar": "FILE"},
+    audio={"multiple": True, "metavar": "FILE"},
+    videos={"flag": "--video", "multiple": True, "metavar": "FILE"},
+    max_tokens={"type": int},
+    temperature={"type": float},
+    top_p={"type": float},
+    top_k={"type": int},
+    seed={"type": int},
+    stop={"multiple": True, "help": "End the answer before this text."},
+)
+
+
+def connection(key_variable: str, build: Callable[..., Any] = Client) -> Callable[[Command], Command]:
+    return group(
+        "client",
+        build,
+        address={"envvar": "SHARDLINE_ADDRESS", "default": DEFAULT_ADDRESS, "show_default": True, "show_envvar": True},
+        api_key={"flag": "--key", "envvar": key_variable, "show_envvar": True},
+        tls={"is_flag": True, "help": "Use TLS, trusting the system's authorities."},
+        tls_ca={"type": FILE, "help": "Use TLS, trusting this authority."},
+        tls_cert={"type": FILE, "help": "This client's certificate, for mutual TLS."},
+        tls_key={"type": FILE},
+    )

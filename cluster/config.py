@@ -1,0 +1,103 @@
+"""What an operator declares: the models, and how the gateway listens."""
+
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any, ClassVar, Literal, get_args, get_origin
+
+from shardline.cluster.media.limits import MediaLimits
+from shardline.models.errors import SetupError
+from shardline.workers.settings import EngineSettings
+
+COUNTS = "tp pp max_context max_batch step_tokens step_patches cache_tokens max_replicas cores_per_rank max_requests"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSpec(EngineSettings):
+    __pydantic_config__: ClassVar[Any] = {"extra": "forbid"}
+
+    name: str = ""
+    """What requests call it. Empty means `model`, as it was written."""
+    replicas: int = 1
+    """With `max_replicas`, the fewest, which may be 0."""
+    max_replicas: int | None = None
+    """Turns autoscaling on."""
+    requests_per_replica: int = 32
+    """The load that autoscaling aims for."""
+    scale_down_seconds: float = 300
+    """How long the load must stay low before a replica goes."""
+    max_requests: int = 2048
+    """The most requests, running or waiting, that one gateway holds for the model."""
+    device: Literal["auto", "cuda", "cpu"] = "auto"
+    cores_per_rank: int | None = None
+    """Cores that each CPU rank reserves. Without it, ranks share their node's cores."""
+
+    def __post_init__(self) -> None:
+        for key in [*COUNTS.split(), "requests_per_replica"]:
+            if (value := getattr(self, key)) is not None and value < 1:
+                raise SetupError(f"{key} must be at least 1, not {value}.")
+        if self.replicas < (0 if self.max_replicas else 1):
+            raise SetupError(f"replicas must be at least 1, or 0 with max_replicas, not {self.replicas}.")
+        if self.max_replicas and self.max_replicas < self.replicas:
+            raise SetupError(f"max_replicas ({self.max_replicas}) must not be less than replicas ({self.replicas}).")
+        if not 0 < self.gpu_memory_share <= 1:
+            raise SetupError(f"gpu_memory_share must be above 0 and at most 1, not {self.gpu_memory_share}.")
+        for each in fields(self):
+            if get_origin(each.type) is Literal and getattr(self, each.name) not in get_args(each.type):
+                raise SetupError(f"{each.name} must be one of {', '.join(get_args(each.type))}.")
+        if not self.name:
+            object.__setattr__(self, "name", self.model)
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        """Replicas of equal shape can stand in for each other; any other change needs new ones."""
+        return (*(getattr(self, each.name) for each in fields(EngineSettings)), self.device, self.cores_per_rank)
+
+    def anchored(self, base: Path = Path()) -> "ModelSpec":
+        """With a relative folder made absolute, since workers run in other directories."""
+        folder = base / Path(self.model).expanduser()
+        return replace(self, model=str(folder.resolve())) if folder.is_dir() else self
+
+
+@dataclass(frozen=True, kw_only=True)
+class RequestLimits:
+    request_bytes: int = 256 * 2**20
+    """The largest request message, and the most that a request's URLs bring in."""
+    items: int = 64
+    """The most images, sounds and videos in a request."""
+    stop_strings: int = 16
+    stop_string_length: int = 256
+    decoders: int | None = None
+    """The most files that are decoded at once. The default is half the cores, from 2 to 16."""
+    decode_seconds: int = 120
+    decode_bytes: int = 8 * 2**30
+    """The most memory that decoding one file may take."""
+    media_cache_bytes: int = 512 * 2**20
+    """Processed media that the gateway keeps."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClusterConfig:
+    __pydantic_config__: ClassVar[Any] = {"extra": "forbid"}
+
+    models: tuple[ModelSpec, ...] = ()
+    limits: RequestLimits = field(default_factory=RequestLimits)
+    media: MediaLimits = field(default_factory=MediaLimits)
+
+    def __post_init__(self) -> None:
+        names = [spec.name for spec in self.models]
+        if repeated := {name for name in names if names.count(name) > 1}:
+            raise SetupError(f"Two models are named {repeated.pop()!r}; give each its own name.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings:
+    host: str = "127.0.0.1"
+    port: int = 50051
+    ray_address: str | None = None
+    api_keys: tuple[str, ...] = field(default=(), repr=False)
+    admin_key: str | None = field(default=None, repr=False)
+    no_auth: bool = False
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    tls_client_ca: Path | None = None
+    drain_seconds: float = 30

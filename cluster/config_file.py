@@ -1,0 +1,36 @@
+"""Checks declarations that come from outside, by name and type."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+from ruamel.yaml import YAML, YAMLError
+
+from shardline.cluster.config import ClusterConfig
+from shardline.models.errors import SetupError
+
+T = TypeVar("T")
+
+
+def read_config(path: Path) -> ClusterConfig:
+    """Model folders are relative to the file."""
+    try:
+        config = validated(ClusterConfig, YAML(typ="safe").load(path) or {})
+    except (OSError, YAMLError, SetupError) as error:
+        raise SetupError(f"{path}: {' '.join(str(error).split())}") from None
+    return replace(config, models=tuple(spec.anchored(path.parent) for spec in config.models))
+
+
+def validated(kind: type[T], values: Any) -> T:
+    try:
+        # By way of JSON, where strict mode still takes an object for a dataclass and an array for a tuple.
+        return TypeAdapter(kind).validate_json(json.dumps(values, default=str), strict=True)
+    except ValidationError as error:
+        problems = [
+            f"{'.'.join(map(str, each['loc'])) or 'the top level'}: "
+            + ("unknown key" if each["type"] == "unexpected_keyword_argument" else each["msg"])
+            for each in error.errors()
+        ]
+        raise SetupError("; ".join(problems) + ".") from None

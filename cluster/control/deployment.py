@@ -1,0 +1,159 @@
+"""Keeps one model's replicas as they were declared."""
+
+import asyncio
+import contextlib
+import logging
+import math
+import time
+from collections import deque
+from collections.abc import Callable
+
+from shardline.cluster.config import ModelSpec
+from shardline.cluster.control.messages import Routing
+from shardline.cluster.control.placement import Demand
+from shardline.cluster.control.replica import Replica, Threads
+from shardline.models.errors import SetupError
+
+log = logging.getLogger(__name__)
+
+HANDOVER_SECONDS = 1.0
+"""For the gateways to move their streams off a replica before it stops."""
+LONGEST_BACKOFF_SECONDS = 60.0
+STABLE_SECONDS = 60.0
+"""A replica that fails sooner than this counts towards a crash loop."""
+
+
+class Deployment:
+    def __init__(self, spec: ModelSpec, threads: Threads, can_grow: bool, on_change: Callable[[], None]) -> None:
+        """`can_grow` says whether nodes may join, so that a replica with no room should wait and not fail."""
+        self.spec = spec
+        self.proven: ModelSpec | None = None
+        """The last declaration that served in full, to go back to."""
+        self.replicas: dict[str, Replica] = {}
+        self.wanted = spec.replicas
+        self.requests = 0
+        self.restarts = 0
+        self.failed_starts = 0
+        self.last_error = ""
+        self.is_closed = False
+        self._threads, self._can_grow, self._on_change = threads, can_grow, on_change
+        self._lives: dict[str, asyncio.Task[None]] = {}
+        self._retired: deque[str] = deque(maxlen=1024)
+        self._start_error = ""
+        self._backoff = 0.0
+        self._next_start = 0.0
+        self._needed_at = time.monotonic()
+
+    @property
+    def routing(self) -> Routing:
+        ready = {each.id: each.endpoint for each in self.replicas.values() if each.state == "ready" and each.endpoint}
+        return Routing(self.spec, ready, frozenset(self._retired), "" if ready else self._start_error)
+
+    @property
+    def is_settled(self) -> bool:
+        as_declared = all(
+            each.state == "ready" and each.spec.shape == self.spec.shape for each in self.replicas.values()
+        )
+        return as_declared and len(self.replicas) == self.wanted
+
+    def declare(self, spec: ModelSpec) -> None:
+        self.spec, self._start_error, self._backoff, self._next_start = spec, "", 0, 0
+        self.reconcile()
+
+    def adopt(self, replica: Replica) -> None:
+        self.replicas[replica.id] = replica
+        self._lives[replica.id] = asyncio.create_task(self._live(replica))
+
+    def reconcile(self) -> None:
+        """Take one step towards the declaration. Called on every event, and every second."""
+        if self.is_closed:
+            return
+        self._autoscale()
+        current, stale = self._by_shape()
+        surplus = current[self.wanted :]
+        # Old shapes serve until the new one has as many replicas ready.
+        covered = sum(replica.state == "ready" for replica in current)
+        serving = [replica for replica in stale if replica.state == "ready"][: max(0, self.wanted - covered)]
+        for replica in [*surplus, *(replica for replica in stale if replica not in serving)]:
+            self._retire(replica)
+        if time.monotonic() >= self._next_start:
+            for _ in range(self.wanted - len(current)):
+                self.adopt(Replica(self.spec))
+        if self.is_settled:
+            self.proven = self.spec
+        self._on_change()
+
+    async def close(self) -> None:
+        self.is_closed = True
+        for replica in self.replicas.values():
+            self._retire(replica)
+        await asyncio.gather(*self._lives.values(), return_exceptions=True)
+
+    def _by_shape(self) -> tuple[list[Replica], list[Replica]]:
+        """The replicas of the declared shape and the others, the ready ones first."""
+        living = [replica for replica in self.replicas.values() if replica.state != "stopping"]
+        living.sort(key=lambda replica: replica.state != "ready")
+        current = [replica for replica in living if replica.spec.shape == self.spec.shape]
+        return current, [replica for replica in living if replica not in current]
+
+    def _autoscale(self) -> None:
+        fewest, most, now = self.spec.replicas, self.spec.max_replicas or self.spec.replicas, time.monotonic()
+        needed = min(max(math.ceil(self.requests / self.spec.requests_per_replica), fewest), most)
+        if needed >= min(self.wanted, most) or now - self._needed_at > self.spec.scale_down_seconds:
+            self.wanted, self._needed_at = needed, now
+        self.wanted = min(self.wanted, most)
+
+    def _retire(self, replica: Replica) -> None:
+        if replica.state != "stopping":
+            replica.state = "stopping"
+            self._retired.append(replica.id)
+            # A task that is cancelled before its first step would skip its own clean-up.
+            asyncio.get_running_loop().call_soon(self._lives[replica.id].cancel)
+
+    def _make_room(self, demand: Demand) -> None:
+        """Called while a new replica finds no room."""
+        if not self._can_grow and demand.exceeds_cluster:
+            raise SetupError(str(demand))
+        if any(replica.state == "stopping" for replica in self.replicas.values()):
+            return
+        if (stale := self._by_shape()[1]) and not demand.exceeds_cluster:
+            self._retire(stale[-1])
+            self._on_change()
+        elif not self._can_grow:
+            raise SetupError(str(demand))
+
+    async def _live(self, replica: Replica) -> None:
+        ready_at = None
+        try:
+            if replica.state != "ready":
+                await replica.start(self._threads, self._make_room)
+            ready_at, self._start_error = time.monotonic(), ""
+            self.reconcile()
+            await replica.watch(self._threads)
+        except asyncio.CancelledError:
+            replica.state = "stopping"
+            await asyncio.sleep(HANDOVER_SECONDS if ready_at else 0)
+        except Exception as error:
+            replica.state = "stopping"
+            self._record(replica, str(error), ready_at)
+            self.reconcile()
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.shield(replica.stop())
+        del self.replicas[replica.id], self._lives[replica.id]
+        self.reconcile()
+
+    def _record(self, replica: Replica, cause: str, ready_at: float | None) -> None:
+        log.warning("Replica %s of %s failed. %s", replica.id, self.spec.name, cause)
+        now, self.last_error = time.monotonic(), cause
+        if ready_at is None:
+            self.failed_starts += 1
+            if self.proven and self.proven.shape != replica.spec.shape == self.spec.shape:
+                self.declare(self.proven)
+                return
+            self._start_error = cause
+        else:
+            self.restarts += 1
+            if now - ready_at > STABLE_SECONDS:
+                self._backoff = 0
+        self._next_start = now + self._backoff
+        self._backoff = min(max(1, 2 * self._backoff), LONGEST_BACKOFF_SECONDS)

@@ -1,0 +1,53 @@
+"""The process that holds an embedded Ray head. It prints the address, and cleans up when its standard input closes,
+which happens however its parent ends."""
+
+import contextlib
+import ctypes
+import os
+import shutil
+import sys
+import tempfile
+
+import psutil
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+
+PR_SET_CHILD_SUBREAPER = 36
+OBJECT_STORE_BYTES = 128 * 2**20
+"""Little, since tensors never pass through Ray."""
+
+
+class QuietNode(Node):
+    def start_api_server(self, **_: object) -> None:
+        """Left out: even with usage statistics off, it asks cloud metadata addresses which cloud it is on."""
+
+
+def main() -> None:
+    if sys.platform == "linux":
+        # Ray's workers then stay our descendants, to be found and reaped, even after their raylet has died.
+        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    # Short, because socket paths under it may not pass about 100 bytes.
+    folder = tempfile.mkdtemp(prefix="shardline-", dir="/tmp")
+    parameters = RayParams(
+        node_ip_address="127.0.0.1",
+        temp_dir=folder,
+        object_store_memory=OBJECT_STORE_BYTES,
+        include_dashboard=False,
+        include_log_monitor=False,
+        no_monitor=True,
+    )
+    try:
+        print(QuietNode(parameters, head=True, shutdown_at_exit=False, spawn_reaper=False).address, flush=True)
+        sys.stdin.read()
+    finally:
+        while processes := psutil.Process().children(recursive=True):
+            for process in processes:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+            psutil.wait_procs(psutil.Process().children())
+        shutil.rmtree(folder, ignore_errors=True)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,111 @@
+"""Rank 0's side of the links to gateways. It drives the engine, with one message to each gateway a step."""
+
+import itertools
+import queue
+import threading
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from cachetools import LRUCache
+
+from shardline.cluster.control.messages import Cancel, Load, Missing, Refused, Taken
+from shardline.models.contract.prompt import Piece
+from shardline.models.errors import InputError
+from shardline.workers.collectives.wire import Channel, Listener
+from shardline.workers.engine import Engine
+from shardline.workers.requests import Request
+
+PIECE_CACHE_BYTES = 512 * 2**20
+
+
+class Peer:
+    """A gateway. Its own threads read and write, so that a slow one never holds up the engine."""
+
+    def __init__(self, channel: Channel, inbox: "queue.SimpleQueue[tuple[Peer, list[Any] | None]]") -> None:
+        self.engine_ids: dict[int, int] = {}
+        self.outbox: queue.SimpleQueue[list[Any] | None] = queue.SimpleQueue()
+        self._channel, self._inbox = channel, inbox
+        for work in (self._read, self._write):
+            threading.Thread(target=work, daemon=True).start()
+
+    def _read(self) -> None:
+        try:
+            while True:
+                self._inbox.put((self, self._channel.receive()))
+        except OSError:
+            self._inbox.put((self, None))
+            self.outbox.put(None)
+            self._channel.close()
+
+    def _write(self) -> None:
+        try:
+            while (replies := self.outbox.get()) is not None:
+                self._channel.send(replies)
+        except OSError:
+            pass  # The reader reports it.
+
+
+class Port:
+    def __init__(self, engine: Engine, host: str) -> None:
+        self._engine = engine
+        self._listener = Listener(host)
+        self.address = self._listener.address
+        self._inbox: queue.SimpleQueue[tuple[Peer, list[Any] | None]] = queue.SimpleQueue()
+        self._owners: dict[int, tuple[Peer, int]] = {}
+        self._engine_ids = itertools.count()
+        self._replies: defaultdict[Peer, list[Any]] = defaultdict(list)
+        self._pieces: LRUCache[bytes, Piece] = LRUCache(PIECE_CACHE_BYTES, lambda piece: piece.size)
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    @property
+    def load(self) -> Load:
+        scheduler = self._engine.scheduler
+        return Load(len(scheduler.running), len(scheduler.waiting), scheduler.pool.capacity - scheduler.pool.free)
+
+    def steps(self) -> Iterator[None]:
+        """Serve for ever, yielding before each step."""
+        while True:
+            while not self._engine.is_busy or not self._inbox.empty():
+                self._receive(*self._inbox.get())
+                self._flush()
+            yield
+            for output in self._engine.step():
+                peer, request_id = self._owners[output.request_id]
+                self._replies[peer].append(output._replace(request_id=request_id))
+                if output.finish:
+                    del self._owners[peer.engine_ids.pop(request_id)]
+            self._flush()
+
+    def _accept(self) -> None:
+        while True:
+            Peer(self._listener.accept(), self._inbox)
+
+    def _receive(self, peer: Peer, messages: list[Any] | None) -> None:
+        for message in map(Cancel, list(peer.engine_ids)) if messages is None else messages:
+            if isinstance(message, Request):
+                self._replies[peer].append(self._add(peer, message))
+            elif (engine_id := peer.engine_ids.pop(message.request_id, None)) is not None:
+                del self._owners[engine_id]
+                self._engine.scheduler.cancel(engine_id)
+
+    def _add(self, peer: Peer, request: Request) -> Taken | Missing | Refused:
+        request_id, pieces = request.id, request.prompt.pieces
+        try:
+            pieces |= {span.key: self._pieces[span.key] for span in request.prompt.spans if span.key not in pieces}
+        except KeyError:
+            return Missing(request_id)
+        self._pieces.update({key: piece for key, piece in pieces.items() if piece.size <= PIECE_CACHE_BYTES})
+        request.id = next(self._engine_ids)
+        try:
+            self._engine.scheduler.add(request)
+        except InputError as error:
+            return Refused(request_id, str(error))
+        peer.engine_ids[request_id] = request.id
+        self._owners[request.id] = peer, request_id
+        return Taken(request_id)
+
+    def _flush(self) -> None:
+        while self._replies:
+            peer, replies = self._replies.popitem()
+            peer.outbox.put(replies)

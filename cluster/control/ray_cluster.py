@@ -1,0 +1,58 @@
+"""Joins a Ray cluster, or starts a private one that stays on loopback and calls nothing outside."""
+
+import logging
+import os
+import secrets
+import subprocess
+import sys
+
+import ray
+from ray._private import ray_constants
+
+from shardline.models.errors import SetupError
+
+NAMESPACE = "shardline"
+PRIVATE = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Without it, Ray rewrites 127.0.0.1 to the outside interface.
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_enable_metrics_collection": "false",
+    "RAY_worker_niceness": "0",
+    "RAY_enable_worker_prestart": "false",
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+}
+
+
+class RayCluster:
+    def __init__(self, address: str | None) -> None:
+        """Without an address, a head starts in the background."""
+        if ray.is_initialized():
+            raise SetupError("This process is already connected to Ray, and can be to only one cluster at a time.")
+        self._address = address
+        self._head: subprocess.Popen[str] | None = None
+        if address is None:
+            # Given a token, Ray does not write one to the user's home.
+            os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+            os.environ["RAY_AUTH_MODE"] = "token"
+            ray_constants.ENABLE_RAY_CLUSTER = False
+            self._head = subprocess.Popen(
+                [sys.executable, "-m", "shardline.cluster.control.head"],
+                env={"NCCL_SOCKET_IFNAME": "lo", **os.environ, **PRIVATE},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                text=True,
+                start_new_session=True,  # Ctrl-C must reach the gateway alone, so that it can drain.
+            )
+
+    def connect(self) -> None:
+        address = self._head.stdout.readline().strip() if self._head and self._head.stdout else self._address
+        if not address:
+            raise SetupError("The embedded Ray cluster did not start; its error is above.")
+        try:
+            ray.init(address, namespace=NAMESPACE, log_to_driver=False, logging_level=logging.ERROR)
+        except (ConnectionError, ValueError, ray.exceptions.RayError) as error:
+            raise SetupError(f"Could not join the Ray cluster at {address}: {str(error).splitlines()[0]}") from None
+
+    def close(self) -> None:
+        ray.shutdown()
+        if self._head:
+            self._head.communicate()

@@ -1,0 +1,61 @@
+"""What the gateway knows about a model without its weights."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from shardline.cluster.config import ModelSpec
+from shardline.models.errors import SetupError
+
+if TYPE_CHECKING:
+    from shardline.models.contract.prompter import Prompter
+
+# Sampling's fields, by their names in a generation config.
+DEFAULTED = {name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")} | {
+    "max_new_tokens": "max_tokens"
+}
+
+
+@dataclass(frozen=True)
+class Card:
+    folder: Path
+    prompter: "Prompter"
+    context: int
+    cross_attends: bool
+    defaults: dict[str, Any]
+    """The checkpoint's own values for Sampling's fields."""
+    stop_tokens: frozenset[int]
+
+    def decode(self, token_ids: list[int], skip_special_tokens: bool = True) -> str:
+        text: str = self.prompter.tokenizer.backend_tokenizer.decode(token_ids, skip_special_tokens)
+        return text
+
+
+def read_card(model: str) -> Card:
+    # Imported here, on a thread, so that the gateway listens and Ray starts while torch loads.
+    from shardline.models.loading.hub import locate
+    from shardline.models.registry import identify, load_prompter
+
+    folder = locate(model, weights=False)
+    prompter = load_prompter(folder)
+    text = prompter.config.text_config
+    path = folder / "generation_config.json"
+    try:
+        generation = json.loads(path.read_bytes()) if path.exists() else {"eos_token_id": text.eos_token_id}
+    except ValueError as error:
+        raise SetupError(f"{path} is not valid JSON: {error}.") from None
+    defaults = {ours: generation[theirs] for theirs, ours in DEFAULTED.items() if generation.get(theirs) is not None}
+    defaults["temperature"] = defaults.get("temperature", 1) if generation.get("do_sample") else 0
+    ends = generation.get("eos_token_id")
+    stop_tokens = {*(ends if isinstance(ends, list) else [ends]), prompter.tokenizer.eos_token_id} - {None}
+    cross_attends = identify(folder)[0].model.cross_attends
+    return Card(folder, prompter, text.max_position_embeddings, cross_attends, defaults, frozenset(stop_tokens))
+
+
+def check_shape(spec: ModelSpec) -> None:
+    """Refuse a model or a split that cannot work, before any rank is started for it."""
+    from shardline.models.loading.hub import locate
+    from shardline.models.loading.shapes import outline
+
+    outline(locate(spec.model, weights=False), spec.tp, spec.pp, spec.encoder_parallel == "tensor")

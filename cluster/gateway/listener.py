@@ -1,0 +1,80 @@
+"""The gRPC server itself: its port, limits, health and reflection."""
+
+import asyncio
+import socket
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from shardline.cluster.config import RequestLimits, ServerSettings
+from shardline.cluster.gateway.access import server_credentials
+from shardline.models.errors import SetupError
+from shardline.protos import admin_pb2, inference_pb2
+
+INFERENCE = inference_pb2.DESCRIPTOR.services_by_name["Inference"].full_name
+ADMIN = admin_pb2.DESCRIPTOR.services_by_name["Admin"].full_name
+LIVENESS = "liveness"
+"""A health service that is SERVING for as long as the process answers."""
+
+
+class Listener:
+    def __init__(self, settings: ServerSettings, limits: RequestLimits) -> None:
+        self.server = grpc.aio.server(
+            options=[
+                ("grpc.max_receive_message_length", limits.request_bytes),
+                ("grpc.max_send_message_length", -1),
+                ("grpc.so_reuseport", 0),  # Otherwise a second server on the port would silently take half the calls.
+                ("grpc.keepalive_permit_without_calls", 1),
+                ("grpc.http2.min_ping_interval_without_data_ms", 1000),
+                ("grpc.http2.max_ping_strikes", 0),
+                ("grpc.server.max_pending_requests", 2**16),  # By default a burst of over 1,000 calls is shed.
+                ("grpc.server.max_pending_requests_hard_limit", 2**17),
+            ]
+        )
+        self.address = f"{bracketed(settings.host)}:{self._bind(settings)}"
+        self._health = health.aio.HealthServicer()  # type: ignore[attr-defined]
+        self._health_services = {"", INFERENCE}
+        self._announcing: asyncio.Task[None] | None = None
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self.server)
+        reflection.enable_server_reflection(
+            [INFERENCE, ADMIN, health.SERVICE_NAME, reflection.SERVICE_NAME], self.server
+        )
+
+    async def start(self, answering: set[str]) -> None:
+        await self._announce(answering)
+        await self.server.start()
+
+    def announce(self, answering: set[str]) -> None:
+        """`answering` is the models that would answer a request. Each is also a health service."""
+        self._announcing = asyncio.create_task(self._announce(answering))
+
+    async def _announce(self, answering: set[str]) -> None:
+        self._health_services |= answering
+        serving = answering | {LIVENESS} | ({"", INFERENCE} if answering else set())
+        status = health_pb2.HealthCheckResponse
+        for service in self._health_services | {LIVENESS}:
+            await self._health.set(service, status.SERVING if service in serving else status.NOT_SERVING)
+
+    def _bind(self, settings: ServerSettings) -> int:
+        address = f"{bracketed(settings.host)}:{settings.port}"
+        try:
+            credentials = server_credentials(settings)
+            # Tried first with a plain socket, because gRPC does not say why it cannot bind.
+            family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+            socket.create_server((settings.host, settings.port), family=family).close()
+            return (
+                self.server.add_secure_port(address, credentials)
+                if credentials
+                else self.server.add_insecure_port(address)
+            )
+        except OSError as error:
+            raise SetupError(f"Cannot listen on {address}: {str(error).partition(' (while')[0]}.") from None
+        except RuntimeError as error:
+            if isinstance(error, SetupError):
+                raise
+            raise SetupError(f"Cannot listen on {address}; check the TLS certificate and key.") from None
+
+
+def bracketed(host: str) -> str:
+    return f"[{host}]" if ":" in host else host

@@ -1,0 +1,95 @@
+"""Checks a request's fields, and names the one that is wrong."""
+
+import math
+import secrets
+from collections.abc import Iterable
+from typing import Any
+
+from google.protobuf.message import Message
+
+from shardline.cluster.config import RequestLimits
+from shardline.cluster.gateway.card import Card
+from shardline.cluster.gateway.errors import quoted
+from shardline.models.errors import InputError
+from shardline.protos import inference_pb2 as pb
+from shardline.workers.requests import Sampling
+
+ROLES = ("system", "user", "assistant")
+LARGEST = 2**31 - 1
+# Each field's least and greatest value.
+SAMPLING = {
+    "max_tokens": (1, LARGEST),
+    "temperature": (0, 100),
+    "top_p": (0, 1),
+    "top_k": (0, LARGEST),
+    "min_p": (0, 1),
+    "seed": (-math.inf, math.inf),
+    "logprobs": (0, 20),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "repetition_penalty": (0.01, 100),
+}
+MEDIA_OPTIONS = {"frame_rate": (0.001, 1000), "max_frames": (1, LARGEST), "max_pixels": (1, LARGEST), "tiling": (0, 1)}
+COLDEST = 1e-5
+"""Dividing logits by less would overflow, and choose the same token as 0 does."""
+CHARACTERS_PER_TOKEN = 64
+"""More than any text averages, so a longer one is refused without tokenizing it."""
+
+
+def read_sampling(sampling: pb.Sampling, card: Card, limits: RequestLimits) -> Sampling:
+    if sampling.json_schema:
+        raise InputError("sampling.json_schema is not supported.")
+    if len(sampling.stop) > limits.stop_strings:
+        raise InputError(f"sampling.stop has {len(sampling.stop)} strings; the limit is {limits.stop_strings}.")
+    if any(not 0 < len(stop) <= limits.stop_string_length for stop in sampling.stop):
+        raise InputError(f"Each string in sampling.stop must have 1 to {limits.stop_string_length} characters.")
+    values = {
+        "max_tokens": LARGEST,
+        "seed": secrets.randbits(63),
+        **card.defaults,
+        **_set(sampling, "sampling", SAMPLING),
+    }
+    if values["temperature"] < COLDEST or values.get("top_p") == 0:
+        values["temperature"] = 0
+    return Sampling(**values, stop_tokens=frozenset() if sampling.ignore_eos else card.stop_tokens)
+
+
+def read_options(options: pb.MediaOptions, card: Card) -> dict[str, Any]:
+    values = _set(options, "media_options", MEDIA_OPTIONS)
+    if foreign := sorted(values.keys() - card.prompter.options):
+        known = ", ".join(sorted(card.prompter.options)) or "none"
+        raise InputError(f"This model does not have media_options.{foreign[0]}; it has {known}.")
+    return values
+
+
+def check_messages(messages: Iterable[pb.Message], card: Card, limits: RequestLimits) -> None:
+    if not messages:
+        raise InputError("messages is empty.")
+    modalities, characters = [], 0
+    for index, message in enumerate(messages):
+        if message.role not in ROLES:
+            raise InputError(f"messages[{index}].role is {quoted(message.role)}, not one of {', '.join(ROLES)}.")
+        if not message.parts:
+            raise InputError(f"messages[{index}].parts is empty.")
+        for place, part in enumerate(message.parts):
+            kind: Any = part.WhichOneof("content")
+            if kind is None:
+                raise InputError(f"messages[{index}].parts[{place}] has no text, image, audio or video.")
+            if kind != "text":
+                modalities.append(kind)
+            characters += len(part.text) + 1
+            if characters > card.context * CHARACTERS_PER_TOKEN:
+                raise InputError(f"The prompt is far longer than the context of {card.context} tokens.")
+    if len(modalities) > limits.items:
+        raise InputError(f"The request has {len(modalities)} media parts; the limit is {limits.items}.")
+    card.prompter.check_counts(modalities)
+
+
+def _set(message: Message, prefix: str, ranges: dict[str, Any]) -> dict[str, Any]:
+    values = {field.name: value for field, value in message.ListFields() if field.name in ranges}
+    for name, value in values.items():
+        least, greatest = ranges[name]
+        if not least <= value <= greatest:
+            allowed = f"at least {least}" if greatest == LARGEST else f"from {least} to {greatest}"
+            raise InputError(f"{prefix}.{name} must be {allowed}, not {value}.")
+    return values

@@ -1,0 +1,79 @@
+"""A bounded pool of media workers. One that crashes or hangs costs only the file that it was given."""
+
+import asyncio
+import os
+import pickle
+import signal
+import sys
+import time
+
+from shardline.cluster import streams
+from shardline.cluster.config import ClusterConfig
+from shardline.cluster.media.job import Job
+from shardline.models.contract.prompt import Item
+from shardline.models.errors import InputError
+from shardline.workers.collectives.wire import Address, pack
+
+# Threads do not survive a fork, and the pool is parallel already.
+ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+
+
+class MediaPool:
+    def __init__(self, config: ClusterConfig) -> None:
+        self._config = config
+        self._slots = asyncio.Semaphore(config.limits.decoders or min(max(2, (os.cpu_count() or 1) // 2), 16))
+        self._idle: list[streams.Connection] = []
+        self._parent: asyncio.subprocess.Process | None = None
+        self._address: Address | None = None
+        self._starting = asyncio.Lock()
+
+    async def start(self) -> Address:
+        async with self._starting:
+            if not (self._address and self._parent and self._parent.returncode is None):
+                self._address = None
+                self._parent = parent = await asyncio.create_subprocess_exec(
+                    *(sys.executable, "-m", "shardline.cluster.media.worker"),
+                    stdin=asyncio.subprocess.PIPE,
+                    stdout=asyncio.subprocess.PIPE,
+                    env=os.environ | ONE_THREAD,
+                    start_new_session=True,
+                )
+                assert parent.stdin
+                assert parent.stdout
+                parent.stdin.write(pickle.dumps(self._config))
+                self._address = await streams.receive(parent.stdout)
+            assert self._address
+            return self._address
+
+    async def run(self, job: Job) -> list[Item]:
+        await self._slots.acquire()
+        # A job that has begun keeps its slot to the end, even if nobody waits for it any more.
+        running = asyncio.create_task(self._run(job))
+        running.add_done_callback(lambda _: self._slots.release())
+        result = await asyncio.shield(running)
+        if isinstance(result, InputError):
+            raise result
+        return result
+
+    async def close(self) -> None:
+        for _, writer in self._idle:
+            writer.close()
+        if self._parent and self._parent.returncode is None:
+            os.killpg(self._parent.pid, signal.SIGKILL)
+            await self._parent.communicate()
+
+    async def _run(self, job: Job) -> list[Item] | InputError:
+        while self._idle and self._idle[-1][0].at_eof():
+            self._idle.pop()[1].close()
+        reader, writer = self._idle.pop() if self._idle else await streams.connect(await self.start())
+        began, limit = time.monotonic(), self._config.limits.decode_seconds
+        writer.write(pack(job))
+        try:
+            result: list[Item] | InputError = await streams.receive(reader)
+        except OSError:
+            writer.close()
+            if time.monotonic() - began >= limit:
+                return InputError(f"The {job.modality} took longer to decode than the limit of {limit} s.")
+            return InputError(f"The {job.modality} crashed its decoder.")
+        self._idle.append((reader, writer))
+        return result

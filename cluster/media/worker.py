@@ -1,0 +1,99 @@
+"""The process that media workers are forked from, so that a new one costs milliseconds and not an import of torch.
+
+It forks once for each connection, and ends with its workers when its standard input closes.
+"""
+
+import contextlib
+import os
+import pickle
+import resource
+import select
+import signal
+import sys
+from functools import cache
+from pathlib import Path
+
+import psutil
+
+from shardline.cluster.config import ClusterConfig
+from shardline.cluster.media.job import Job
+from shardline.cluster.startup import collector_paused
+from shardline.models.contract.prompt import Item
+from shardline.models.errors import InputError, SetupError
+from shardline.workers.collectives.wire import Channel, Listener, pack
+
+with collector_paused():
+    from shardline.cluster.media.image import decode_image
+    from shardline.models.contract.prompter import Prompter
+    from shardline.models.loading.hub import locate
+    from shardline.models.registry import load_prompter
+
+NICENESS = 5
+"""A flood of files must not slow the streams that are running."""
+
+
+def main() -> None:
+    config: ClusterConfig = pickle.load(sys.stdin.buffer)
+    listener = Listener("127.0.0.1")
+    sys.stdout.buffer.write(pack(listener.address))
+    sys.stdout.flush()
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    with collector_paused():
+        for spec in config.models:
+            with contextlib.suppress(SetupError):  # The gateway reports it.
+                prompter_of(str(locate(spec.model, weights=False)))
+    while sys.stdin not in select.select([sys.stdin, listener.socket], [], [])[0]:
+        channel = listener.accept()
+        if os.fork() == 0:
+            try:
+                listener.socket.close()
+                work(channel, config)
+            finally:
+                os._exit(0)
+        channel.release()
+    os.killpg(0, signal.SIGKILL)
+
+
+def work(channel: Channel, config: ClusterConfig) -> None:
+    os.nice(NICENESS)
+    most = psutil.Process().memory_info().vms + config.limits.decode_bytes
+    with contextlib.suppress(ValueError):  # A lower limit is in force already.
+        resource.setrlimit(resource.RLIMIT_AS, (most, most))
+    while True:
+        job: Job = channel.receive()
+        signal.alarm(config.limits.decode_seconds)  # Its default action ends the process, even inside a decoder.
+        try:
+            channel.send(process(job, config))
+        except InputError as error:
+            channel.send(error)
+        except MemoryError:
+            channel.send(InputError(f"The {job.modality} needs more memory to decode than the server allows."))
+        except Exception as error:
+            channel.send(InputError(f"The {job.modality} could not be processed: {type(error).__name__}: {error}"))
+        signal.alarm(0)
+
+
+def process(job: Job, config: ClusterConfig) -> list[Item]:
+    prompter, limits = prompter_of(job.folder), config.media
+    if job.modality == "image":
+        return [prompter.process(decode_image(job.data, limits), job.options)]
+    # PyAV is imported only when it is needed.
+    if job.modality == "audio":
+        from shardline.cluster.media.audio import decode_audio
+
+        sound = decode_audio(job.data, prompter.sample_rate, limits)
+        return [prompter.process(clip, job.options) for clip in (prompter.clips(sound) if job.in_clips else [sound])]
+    from shardline.cluster.media.video import decode_video
+
+    video = decode_video(job.data, lambda timeline: prompter.choose_frames(timeline, job.options), limits)
+    return [prompter.process(video, job.options)]
+
+
+@cache
+def prompter_of(folder: str) -> Prompter:
+    return load_prompter(Path(folder))
+
+
+if __name__ == "__main__":
+    main()

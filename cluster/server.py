@@ -1,0 +1,92 @@
+"""Puts a gateway together, on an embedded or an existing Ray cluster, and takes it apart again."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+
+from shardline.cluster.config import ClusterConfig, ServerSettings
+from shardline.cluster.control.controller import find_controller
+from shardline.cluster.control.ray_cluster import RayCluster
+from shardline.cluster.gateway.access import Access
+from shardline.cluster.gateway.admin import Admin
+from shardline.cluster.gateway.card import check_shape
+from shardline.cluster.gateway.directory import Directory
+from shardline.cluster.gateway.gateway import Gateway
+from shardline.cluster.gateway.listener import Listener
+from shardline.cluster.gateway.services import AdminService, InferenceService
+from shardline.cluster.media.cache import MediaCache
+from shardline.cluster.media.pool import MediaPool
+from shardline.cluster.startup import collector_paused
+from shardline.models.errors import SetupError
+from shardline.models.loading.hub import locate
+from shardline.protos import admin_pb2_grpc, inference_pb2_grpc
+
+
+class Server:
+    def __init__(self, config: ClusterConfig, settings: ServerSettings) -> None:
+        self._config, self._settings = config, settings
+        self._access = Access(settings)
+        self._listener = Listener(settings, config.limits)
+        self.address = self._listener.address
+        self._directory = Directory(self._announce)
+        self._is_draining = False
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Listens inside the block. On leaving it, health turns to NOT_SERVING and the calls under way may end."""
+        config, settings, server = self._config, self._settings, self._listener.server
+        is_embedded = settings.ray_address is None
+        async with AsyncExitStack() as stack:
+            ray_cluster = RayCluster(settings.ray_address)
+            stack.callback(ray_cluster.close)
+            pool = MediaPool(config)
+            stack.push_async_callback(pool.close)
+
+            # On this thread, where Ctrl-C can interrupt a download.
+            for spec in config.models:
+                locate(spec.model, weights=is_embedded and not spec.random_weights)
+            with collector_paused():
+                for spec in config.models:
+                    check_shape(spec)
+            ray_cluster.connect()
+            controller = find_controller(can_grow=not is_embedded)
+            if config.models:
+                await controller.apply.remote(config.models)
+            stack.callback(asyncio.create_task(self._directory.follow(controller)).cancel)
+            await asyncio.gather(pool.start(), *(self._directory.card(spec.model) for spec in config.models))
+
+            gateway = Gateway(self._directory, MediaCache(pool, config.limits.media_cache_bytes), config)
+            admin = Admin(controller, self._directory)
+            inference_pb2_grpc.add_InferenceServicer_to_server(InferenceService(gateway, self._access), server)
+            admin_pb2_grpc.add_AdminServicer_to_server(AdminService(admin, self._access), server)
+            await self._listener.start(self._answering())
+            stack.push_async_callback(self._drain)
+            yield
+
+    async def until_ready(self) -> dict[str, str]:
+        """Wait until each model answers or has failed to start, and return the failures by model.
+
+        Raises SetupError if an embedded cluster has models and none of them could start.
+        """
+        models = self._directory.models
+        await self._directory.until(lambda: self._directory.has_table)
+        await self._directory.until(lambda: all(each.would_answer or each.failure for each in models.values()))
+        failures = {name: each.failure for name, each in models.items() if each.failure}
+        if failures and len(failures) == len(models) and self._settings.ray_address is None:
+            raise SetupError(" ".join(f"{name} could not start. {cause}" for name, cause in failures.items()))
+        return failures
+
+    def _answering(self) -> set[str]:
+        return {name for name, each in self._directory.models.items() if each.would_answer and not self._is_draining}
+
+    def _announce(self) -> None:
+        self._listener.announce(self._answering())
+
+    async def _drain(self) -> None:
+        self._is_draining = True
+        self._announce()
+        # The port stays open meanwhile, so that health can be read and a load balancer has time to turn away.
+        deadline = asyncio.get_running_loop().time() + self._settings.drain_seconds
+        while self._directory.requests and asyncio.get_running_loop().time() < deadline:
+            await asyncio.sleep(0.05)
+        await self._listener.server.stop(grace=1)
