@@ -10,12 +10,15 @@ import torch
 from shardline.workers.collectives.team import Team
 from shardline.workers.collectives.wire import Address, Listener
 from shardline.workers.engine import Engine
+from shardline.workers.execution.graphs import Recorder
 from shardline.workers.settings import EngineSettings
 from shardline.workers.shard import Shard
 
 
 @contextmanager
-def local_engine(settings: EngineSettings, devices: Sequence[str] | None = None) -> Iterator[Engine]:
+def local_engine(
+    settings: EngineSettings, devices: Sequence[str] | None = None, record: Recorder | None = None
+) -> Iterator[Engine]:
     """`devices` has one entry for each rank, and defaults to the CPU."""
     devices = devices or ["cpu"] * settings.ranks
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
@@ -26,16 +29,22 @@ def local_engine(settings: EngineSettings, devices: Sequence[str] | None = None)
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__, "transformers.modeling_utils"])
     followers = [
-        context.Process(target=_follow, args=(settings, listener.address, rank, devices[rank], threads), daemon=True)
+        context.Process(
+            target=_follow, args=(settings, listener.address, rank, devices[rank], threads, record), daemon=True
+        )
         for rank in range(1, settings.ranks)
     ]
     for follower in followers:
         follower.start()
     team = Team.lead(listener, settings.ranks)
     torch.set_num_threads(threads)
+    shard = None
     try:
-        yield Engine(Shard(settings, team, torch.device(devices[0])))
+        shard = Shard(settings, team, torch.device(devices[0]), record=record)
+        yield Engine(shard)
     finally:
+        if shard:
+            shard.runner.graphs = None  # NCCL does not close while a graph refers to it.
         for follower in followers:
             follower.kill()
             follower.join()
@@ -43,7 +52,9 @@ def local_engine(settings: EngineSettings, devices: Sequence[str] | None = None)
         torch.set_num_threads(all_threads)
 
 
-def _follow(settings: EngineSettings, leader: Address, rank: int, device: str, threads: int) -> None:
+def _follow(
+    settings: EngineSettings, leader: Address, rank: int, device: str, threads: int, record: Recorder | None
+) -> None:
     torch.set_num_threads(threads)
-    for _ in Shard(settings, Team.follow(leader, rank, settings.ranks), torch.device(device)).follow():
+    for _ in Shard(settings, Team.follow(leader, rank, settings.ranks), torch.device(device), record=record).follow():
         pass

@@ -1,7 +1,6 @@
 """One rank of a replica: its collectives, its slice of the model, and its runner."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import torch
 
@@ -11,7 +10,9 @@ from shardline.models.loading.loader import load_model
 from shardline.models.loading.precision import choose_precision
 from shardline.models.parallel.group import Group
 from shardline.models.registry import identify
+from shardline.workers.collectives.distributed import can_be_captured
 from shardline.workers.collectives.team import Team, connect
+from shardline.workers.execution.graphs import CudaRecorder, Recorder
 from shardline.workers.execution.memory import allocate_cache, choose_limits
 from shardline.workers.execution.runner import Runner
 from shardline.workers.settings import EngineSettings
@@ -19,23 +20,27 @@ from shardline.workers.settings import EngineSettings
 
 class Shard:
     @torch.inference_mode()
-    def __init__(self, settings: EngineSettings, team: Team, device: torch.device, node: str = "") -> None:
-        """Every rank of the team calls this at once."""
+    def __init__(
+        self, settings: EngineSettings, team: Team, device: torch.device, node: str = "", record: Recorder | None = None
+    ) -> None:
+        """Every rank of the team calls this at once. `record` stands in for CUDA graphs."""
         if device.type == "cuda":
-            torch.cuda.set_device(device)
+            device = torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+            _set_up_gpu(device)
+        precision = choose_precision(settings.dtype, device, settings.quantize)
         self.settings, self.team, self.device = settings, team, device
         folder = locate(settings.model, weights=not settings.random_weights)
         group, pipe = connect(team, settings.tp, node, device)
         tower_group = group if settings.encoder_parallel == "tensor" else Group()
         placement = Placement(group, tower_group, team.rank // settings.tp, settings.pp)
-        precision = choose_precision(settings.dtype, device)
         self.model = load_model(folder, placement, device, precision, settings.random_weights)
 
         like = torch.empty(0, dtype=precision.dtype, device=device)
-        limits = choose_limits(settings, identify(folder)[1], self.model, like)
-        self.limits = replace(limits, blocks=min(team.exchange(limits.blocks)))
+        self.limits = choose_limits(settings, identify(folder)[1], self.model, like, team)
         cache = allocate_cache(self.model.cache_spec, self.limits.blocks, like)
-        self.runner = Runner(self.model, cache, self.limits, pipe)
+        if device.type == "cuda" and settings.cuda_graphs and can_be_captured(group):
+            record = record or CudaRecorder()
+        self.runner = Runner(self.model, cache, self.limits, pipe, record)
 
     def follow(self) -> Iterator[None]:
         """Run rank 0's plans for ever, yielding before each."""
@@ -47,3 +52,10 @@ class Shard:
             pending = self.runner.launch(plan)
             if reports:
                 leader.send(pending())
+
+
+def _set_up_gpu(device: torch.device) -> None:
+    torch.cuda.set_device(device)
+    torch.backends.cudnn.allow_tf32 = False
+    # cuDNN's attention builds a plan for each new shape, which would stall the step that first has that many images.
+    torch.backends.cuda.enable_cudnn_sdp(False)

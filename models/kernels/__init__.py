@@ -1,8 +1,42 @@
 """The operations that model code calls, without knowing which implementation runs."""
 
-from shardline.models.kernels.plain.attention import paged_attention
-from shardline.models.kernels.plain.elementwise import add_rms_norm, gated, rotate, rotate_and_store, store
-from shardline.models.kernels.plain.experts import experts
-from shardline.models.kernels.plain.sampling import sample
+import importlib
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Concatenate, ParamSpec, TypeVar
+
+from torch import Tensor
+
+from shardline.models.kernels.plain import attention as _attention
+from shardline.models.kernels.plain import elementwise as _elementwise
+from shardline.models.kernels.plain import experts as _experts
+from shardline.models.kernels.plain import sampling as _sampling
+from shardline.models.kernels.plain.elementwise import store
 
 __all__ = ["add_rms_norm", "experts", "gated", "paged_attention", "rotate", "rotate_and_store", "sample", "store"]
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def _by_device(plain: Callable[Concatenate[Tensor, P], R]) -> Callable[Concatenate[Tensor, P], R]:
+    """On a GPU, run the function of the same module and name in `gpu`, whose import brings in Triton."""
+
+    @cache
+    def on_gpu() -> Callable[Concatenate[Tensor, P], R]:
+        return getattr(importlib.import_module(plain.__module__.replace(".plain.", ".gpu.")), plain.__name__)
+
+    @wraps(plain)
+    def kernel(x: Tensor, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return (on_gpu() if x.is_cuda else plain)(x, *args, **kwargs)
+
+    return kernel
+
+
+add_rms_norm = _by_device(_elementwise.add_rms_norm)
+experts = _by_device(_experts.experts)
+gated = _by_device(_elementwise.gated)
+paged_attention = _by_device(_attention.paged_attention)
+rotate = _by_device(_elementwise.rotate)
+rotate_and_store = _by_device(_elementwise.rotate_and_store)
+sample = _by_device(_sampling.sample)

@@ -31,3 +31,12 @@ def bfloat16_products(weight: Tensor, bias: Tensor | None) -> Product:
     bias = None if bias is None else bias.bfloat16()
     multiply = torch.ops.mkldnn._linear_pointwise.default
     return lambda x: multiply(x.bfloat16(), packed, bias, "none", [], "").float()
+
+
+FP8_MAX = 448.0
+
+
+def to_fp8(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The rows in 8 bits, and the float32 scales, as [rows, 1], that restore them."""
+    scales = rows.abs().amax(-1, keepdim=True).float().clamp_(min=1e-12) / FP8_MAX
+    return (rows / scales).to(torch.float8_e4m3fn), scales

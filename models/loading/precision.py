@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from shardline.models.errors import SetupError
 from shardline.models.kernels import products
 from shardline.models.kernels.products import Packer
 
@@ -14,16 +15,38 @@ class Precision:
     """Of activations, the KV cache and every parameter outside a matrix product."""
     decoder: Packer = products.plain
     tower: Packer = products.plain
+    head: Packer | None = None
+    """For the product that makes the logits, if not the decoder's."""
 
     def packer(self, path: str) -> Packer:
+        if self.head and path == "lm_head":
+            return self.head
         return self.tower if path.startswith("tower") else self.decoder
 
 
-def choose_precision(dtype: str, device: torch.device) -> Precision:
+def choose_precision(dtype: str, device: torch.device, quantize: str | None = None) -> Precision:
+    if device.type == "cuda":
+        return _gpu_precision(dtype, torch.cuda.get_device_capability(device), quantize)
+    if quantize:
+        raise SetupError(f"Quantizing to {quantize} needs a GPU, and this replica runs on CPUs.")
     if dtype != "auto":
         return Precision(getattr(torch, dtype))
-    if device.type == "cuda":
-        return Precision(torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16)
     if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
         return Precision(torch.float32)
     return Precision(torch.float32, products.half_weights, products.half_weights)
+
+
+def _gpu_precision(dtype: str, capability: tuple[int, int], quantize: str | None) -> Precision:
+    from shardline.models.kernels.gpu import products as gpu  # Brings in Triton.
+
+    name = "sm_{}{}".format(*capability)
+    if capability < (8, 0):
+        raise SetupError(f"This GPU is {name}, and the kernels need sm_80 (Ampere) or later.")
+    number_format = torch.bfloat16 if dtype == "auto" else getattr(torch, dtype)
+    if not quantize:
+        return Precision(number_format, gpu.native)
+    if capability < (8, 9):
+        raise SetupError(f"This GPU is {name}, and quantizing to fp8 needs sm_89 (Ada) or later.")
+    if number_format != torch.bfloat16:
+        raise SetupError(f"Quantizing to fp8 needs bfloat16 activations, not {dtype}.")
+    return Precision(number_format, gpu.fp8, head=gpu.native)

@@ -13,6 +13,7 @@ class DistributedGroup(Group):
     def __init__(self, group: dist.ProcessGroup) -> None:
         super().__init__(group.rank(), group.size())
         self._group = group
+        self.uses_nccl = dist.get_backend(group) == "nccl"
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
         tensor = tensor.contiguous()
@@ -27,3 +28,8 @@ class DistributedGroup(Group):
         parts = tensor.new_empty(self.size, *shape).unbind()
         dist.all_gather(list(parts), padded, group=self._group)
         return torch.cat([part.narrow(dim, 0, size) for part, size in zip(parts, sizes, strict=True)], dim)
+
+
+def can_be_captured(group: Group) -> bool:
+    """Whether a CUDA graph can hold the group's collectives. Gloo's run on the host."""
+    return not isinstance(group, DistributedGroup) or group.uses_nccl

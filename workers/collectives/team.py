@@ -8,10 +8,12 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import TCPStore
 
+from shardline.models.errors import SetupError
 from shardline.models.parallel.group import Group
 from shardline.workers.collectives import shared_memory
 from shardline.workers.collectives.distributed import DistributedGroup
 from shardline.workers.collectives.pipeline import DistributedPipe, Pipe
+from shardline.workers.collectives.symmetric import join_symmetric
 from shardline.workers.collectives.wire import Address, Channel, Listener, pack
 
 T = TypeVar("T")
@@ -56,11 +58,17 @@ class Team:
             self.broadcast(values)
         return values
 
+    def agree(self, vote: bool) -> bool:
+        return all(self.exchange(vote))
+
     def close(self) -> None:
         for channel in self.channels:
             channel.close()
         if self.size > 1 and dist.is_initialized():
-            dist.destroy_process_group()
+            if dist.get_backend() == "nccl":
+                dist.distributed_c10d._abort_process_group()  # Destroying it would wait for ranks that may be gone.
+            else:
+                dist.destroy_process_group()
 
 
 def connect(team: Team, tp: int, node: str, device: torch.device) -> tuple[Group, Pipe]:
@@ -69,16 +77,22 @@ def connect(team: Team, tp: int, node: str, device: torch.device) -> tuple[Group
     stages = [range(start, start + tp) for start in range(0, team.size, tp)]
     local = all(len({places[rank][0] for rank in stage}) == 1 for stage in stages)
     shares_memory = local and device.type == "cpu" and shared_memory.AVAILABLE
+    # NCCL refuses two ranks on one GPU, and gloo cannot send from one.
+    has_own_gpu = device.type == "cuda" and len(set(places)) == team.size
+    if device.type == "cuda" and len(stages) > 1 and not has_own_gpu:
+        raise SetupError("The ranks of a pipeline cannot share a GPU.")
     if len(stages) > 1 or (tp > 1 and not shares_memory):
-        # NCCL refuses two ranks on one GPU.
-        _start_distributed(team, "nccl" if device.type == "cuda" and len(set(places)) == team.size else "gloo")
+        _start_distributed(team, "nccl" if has_own_gpu else "gloo")
     pipe = DistributedPipe(team.rank, tp, len(stages)) if len(stages) > 1 else Pipe()
     if tp == 1:
         return Group(), pipe
     if shares_memory:
         return _share_memory(team, tp), pipe
     groups = [dist.new_group(list(stage)) for stage in stages]
-    return DistributedGroup(cast(dist.ProcessGroup, groups[team.rank // tp])), pipe
+    group = cast(dist.ProcessGroup, groups[team.rank // tp])
+    if has_own_gpu and local and (symmetric := join_symmetric(group, device, team.agree)):
+        return symmetric, pipe
+    return DistributedGroup(group), pipe
 
 
 def _share_memory(team: Team, tp: int) -> Group:

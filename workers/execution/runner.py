@@ -1,24 +1,23 @@
 """Runs one plan on one rank."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from shardline.models.blocks.pixels import upload
 from shardline.models.contract.model import Batch, Model
-from shardline.models.contract.prompt import Indices
 from shardline.models.kernels.layout import Paging
 from shardline.workers.collectives.pipeline import Pipe
 from shardline.workers.execution.encoder import Encoder
-from shardline.workers.execution.rows import PagingArrays, RowTable, StepArrays
+from shardline.workers.execution.graphs import DecodeGraphs, Recorder
+from shardline.workers.execution.rows import RowTable, StepArrays
 from shardline.workers.execution.sampler import Pending, Sampler
+from shardline.workers.execution.staging import upload_all
 from shardline.workers.scheduling.plan import IN_FLIGHT, Plan
 from shardline.workers.settings import Limits
 
 
 class Runner:
-    def __init__(self, model: Model, cache: Tensor, limits: Limits, pipe: Pipe) -> None:
-        """`cache` is the layers' caches, stacked."""
+    def __init__(self, model: Model, cache: Tensor, limits: Limits, pipe: Pipe, record: Recorder | None = None) -> None:
+        """`cache` is the layers' caches, stacked. With `record`, decode steps replay graphs."""
         self._model = model
         self._caches = cache.unbind()
         self._device, self._dtype = cache.device, cache.dtype
@@ -26,55 +25,58 @@ class Runner:
         self._rows = RowTable(limits.batch, limits.context, model.position_axes)
         self._encoder = Encoder(model, cache)
         self._sampler = Sampler(limits.batch, limits.context, self._device)
+        self.graphs = DecodeGraphs(model, self._caches, cache, self._sampler, limits, record) if record else None
 
     @torch.inference_mode()
     def launch(self, plan: Plan) -> Pending:
         """Queue a step on the device. Only the last stage of a pipeline has samples."""
         model, placement = self._model, self._model.placement
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)  # Each thread has its own, and Triton launches there.
         step = self._rows.prepare(plan)
         for admission in plan.admissions:
             self._sampler.admit(admission)
-        batch = self._batch(step)
+        media = None
         if model.encodes:
             if plan.encode:
                 self._encoder.encode(plan.encode)
-            batch.media = self._encoder.gather(step.media) if step.media else None
+            media = self._encoder.gather(step.media) if step.media else None
             self._encoder.forget(plan.forget)
 
         carried = None
         if not placement.is_first:
             carried = torch.empty(len(step.rows), model.carry_width, dtype=self._dtype, device=self._device)
             self._pipe.receive(carried)
-        hidden = model(batch, carried)
+        if self.graphs and self.graphs.covers(step):
+            hidden, sampled = self.graphs.run(step, carried), None
+            if not placement.is_last:
+                hidden = hidden.clone()  # The next replay may start before this is sent.
+        else:
+            batch, sampled = self._batch(step, media)
+            hidden = model(batch, carried)
         if not placement.is_last:
             self._pipe.send(hidden)
         if not placement.is_last or not len(step.sampled):
             return list
         if len(step.sampled) < len(hidden):
-            hidden = hidden[self._upload(step.sampled)]
+            hidden = hidden[upload_all([step.sampled], self._device)[0] if sampled is None else sampled]
         rows, positions = step.rows[step.sampled].tolist(), (step.offsets[step.sampled] + 1).tolist()
         return self._sampler.sample(model.logits(hidden), rows, positions)
 
-    def _batch(self, step: StepArrays) -> Batch:
-        token_ids = self._upload(step.token_ids)
+    def _batch(self, step: StepArrays, media: Tensor | None) -> tuple[Batch, Tensor]:
+        """The step on the device, and the tokens whose logits are wanted."""
+        pagings = [step.paging] if step.cross is None else [step.paging, step.cross]
+        arrays = [step.token_ids, step.rows, step.offsets, step.positions, step.tags, step.sampled]
+        for host in pagings:
+            arrays += [host.slots, host.tables, host.starts, host.first, host.end]
+        if step.media_index is not None:
+            arrays.append(step.media_index)
+        token_ids, rows, offsets, positions, tags, sampled, *rest = upload_all(arrays, self._device)
         if (step.token_ids == IN_FLIGHT).any():
-            sampled = self._sampler.history[tuple(self._upload(np.stack([step.rows, step.offsets])))]
-            token_ids = torch.where(token_ids == IN_FLIGHT, sampled, token_ids)
-        return Batch(
-            token_ids,
-            self._upload(step.positions),
-            self._upload(step.tags),
-            self._caches,
-            self._paging(step.paging),
-            media_index=None if step.media_index is None else self._upload(step.media_index),
-            cross=None if step.cross is None else self._paging(step.cross),
-        )
-
-    def _paging(self, host: PagingArrays) -> Paging:
-        slots, tables, starts, first, end = map(
-            self._upload, (host.slots, host.tables, host.starts, host.first, host.end)
-        )
-        return Paging(slots, tables, starts, first, end, host.counts, host.lengths)
-
-    def _upload(self, array: Indices) -> Tensor:
-        return upload(array, self._device)
+            token_ids = self._sampler.resolve(token_ids, rows, offsets)
+        uploaded = []
+        for host in pagings:
+            slots, tables, starts, first, end, *rest = rest
+            uploaded.append(Paging(slots, tables, starts, first, end, host.counts, host.lengths))
+        media_index, cross = rest[0] if rest else None, None if step.cross is None else uploaded[1]
+        return Batch(token_ids, positions, tags, self._caches, uploaded[0], media, media_index, cross), sampled

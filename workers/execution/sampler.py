@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from shardline.models import kernels
 from shardline.models.blocks.pixels import upload
+from shardline.workers.execution.staging import upload_all
 from shardline.workers.requests import Logprobs, Sample, Sampling
-from shardline.workers.scheduling.plan import Admission
+from shardline.workers.scheduling.plan import IN_FLIGHT, Admission
 
 Pending = Callable[[], list[Sample]]
 """Waits for a step's samples."""
@@ -32,27 +34,26 @@ class Sampler:
             tokens = prompt + admission.answer
             self.history[row, : len(tokens)] = self._upload(tokens, np.int32)
 
+    def resolve(self, token_ids: Tensor, rows: Tensor, offsets: Tensor) -> Tensor:
+        """Fill in the tokens that the scheduler has not seen yet."""
+        return torch.where(token_ids == IN_FLIGHT, self.history[rows, offsets], token_ids)
+
     def sample(self, logits: Tensor, rows: list[int], positions: list[int]) -> Pending:
         """`positions` are those of the tokens to choose."""
         settings = [self._sampling[row] for row in rows]
         raw = logits = logits.float()
         if penalised := [index for index, each in enumerate(settings) if each.is_penalised]:
             logits = self._penalise(logits, penalised, [rows[i] for i in penalised], [positions[i] for i in penalised])
-        tokens = self._draw(logits, settings, positions) if any(s.temperature for s in settings) else _argmax(logits)
-        self.history[tuple(self._upload([rows, positions], np.int64))] = tokens.int()
+        arrays = _draw_arguments(settings, positions) if any(each.temperature for each in settings) else []
+        places, *arguments = upload_all([np.array([rows, positions], np.int64), *arrays], self._device)
+        tokens = kernels.sample(logits, *arguments) if arguments else _argmax(logits)
+        self.history[places[0], places[1]] = tokens.int()
         results = [tokens]
         if wanted := [each.logprobs for each in settings if each.logprobs is not None]:
             logprobs = raw.log_softmax(-1)
             results += [logprobs.gather(1, tokens[:, None])[:, 0], *logprobs.topk(max(wanted))]
         download = _download(results)
         return lambda: _samples(settings, *download())
-
-    def _draw(self, logits: Tensor, settings: Sequence[Sampling], positions: Sequence[int]) -> Tensor:
-        filters = [(each.temperature, each.top_p, each.min_p) for each in settings]
-        temperature, top_p, min_p = self._upload(list(zip(*filters, strict=True)), np.float32)
-        top_k = self._upload([each.top_k for each in settings], np.int32)
-        keys = [_noise_key(each.seed, position) for each, position in zip(settings, positions, strict=True)]
-        return kernels.sample(logits, temperature, top_k, top_p, min_p, self._upload(keys, np.int32))
 
     def _penalise(self, logits: Tensor, which: list[int], rows: list[int], lengths: list[int]) -> Tensor:
         """Repetition counts the prompt and the answer, as in transformers. The other two count the answer alone."""
@@ -79,6 +80,16 @@ class Sampler:
 
     def _upload(self, values: Any, dtype: type[np.generic]) -> Tensor:
         return upload(np.array(values, dtype), self._device)
+
+
+def _draw_arguments(settings: Sequence[Sampling], positions: Sequence[int]) -> list[NDArray[Any]]:
+    return [
+        np.array([each.temperature for each in settings], np.float32),
+        np.array([each.top_k for each in settings], np.int32),
+        np.array([each.top_p for each in settings], np.float32),
+        np.array([each.min_p for each in settings], np.float32),
+        np.array([_noise_key(each.seed, position) for each, position in zip(settings, positions, strict=True)]),
+    ]
 
 
 def _argmax(logits: Tensor) -> Tensor:

@@ -1,0 +1,89 @@
+"""Matrix products. One token streams the weights through a kernel of our own; more go to PyTorch's libraries."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.nn import functional as F
+
+from shardline.models.kernels import products
+from shardline.models.kernels.gpu.launch import dense_rows, power_of_two, tiles
+from shardline.models.kernels.products import Product
+
+FP8_MAX = tl.constexpr(products.FP8_MAX)
+STREAMED_ROWS = 4
+STREAMED_BYTES = 2048
+"""Of each row at a time: one 16-byte load for each of a program's threads."""
+
+
+def native(weight: Tensor, bias: Tensor | None) -> Product:
+    inputs = weight.shape[1]
+    return lambda x: one_token(x, weight, None, bias) if x.numel() == inputs else F.linear(x, weight, bias)
+
+
+def fp8(weight: Tensor, bias: Tensor | None) -> Product:
+    """Weights with a scale for each output. Several tokens are converted too, with a scale for each token."""
+    outputs, inputs = weight.shape
+    if weight.dtype != torch.bfloat16 or outputs % 16 or inputs % 16:
+        return native(weight, bias)
+    small, scales = products.to_fp8(weight)
+    columns, column_scales = small.T, scales.view(1, outputs)
+
+    def product(x: Tensor) -> Tensor:
+        if x.numel() == inputs:
+            return one_token(x, small, scales, bias)
+        rows, row_scales = to_fp8(x.reshape(-1, inputs))
+        y = torch._scaled_mm(rows, columns, row_scales, column_scales, bias, out_dtype=x.dtype, use_fast_accum=True)
+        return y.view(*x.shape[:-1], outputs)
+
+    return product
+
+
+def one_token(x: Tensor, weight: Tensor, scales: Tensor | None, bias: Tensor | None) -> Tensor:
+    outputs, inputs = weight.shape
+    out = x.new_empty(*x.shape[:-1], outputs)
+    _one_token[(tiles(outputs, STREAMED_ROWS),)](
+        x.contiguous(), weight, scales, bias, out, inputs, outputs,
+        ROWS=STREAMED_ROWS, TILE=STREAMED_BYTES // weight.itemsize,
+    )  # fmt: skip
+    return out
+
+
+@triton.jit
+def _one_token(x, weight, scales, bias, out, inputs, outputs, ROWS: tl.constexpr, TILE: tl.constexpr):
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    # Rows past the last repeat it, which spares the loop a mask.
+    source = weight + tl.minimum(row, outputs - 1).to(tl.int64)[:, None] * inputs
+    y = tl.zeros([ROWS], tl.float32)
+    for start in range(0, inputs, TILE):
+        # Loading x in the weights' shape gives both one layout, so nothing passes through shared memory.
+        column = tl.broadcast_to(start + tl.arange(0, TILE)[None, :], [ROWS, TILE])
+        w = tl.load(source + column, column < inputs, 0.0, eviction_policy="evict_first")
+        # Summing each tile at once keeps registers free, and so more programs, and their loads, in flight.
+        y += tl.sum(w.to(tl.float32) * tl.load(x + column, column < inputs, 0.0).to(tl.float32), 1)
+    if scales is not None:
+        y *= tl.load(scales + row, row < outputs, 0.0)
+    if bias is not None:
+        y += tl.load(bias + row, row < outputs, 0.0).to(tl.float32)
+    tl.store(out + row, y, row < outputs)
+
+
+def to_fp8(rows: Tensor) -> tuple[Tensor, Tensor]:
+    rows = dense_rows(rows)
+    count, width = rows.shape
+    small = rows.new_empty(count, width, dtype=torch.float8_e4m3fn)
+    scales = rows.new_empty(count, 1, dtype=torch.float32)
+    padded = power_of_two(width)
+    _to_fp8[(count,)](
+        rows, small, scales, rows.stride(0), width, PADDED=padded, num_warps=min(16, max(1, padded // 512))
+    )
+    return small, scales
+
+
+@triton.jit
+def _to_fp8(x, small, scales, stride, width, PADDED: tl.constexpr):
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
+    value = tl.load(x + row * stride + column, column < width, 0.0).to(tl.float32)
+    scale = tl.maximum(tl.max(tl.abs(value)), 1e-12) / FP8_MAX
+    tl.store(scales + row, scale)
+    tl.store(small + row * width + column, (value / scale).to(tl.float8e4nv), column < width)

@@ -1,0 +1,57 @@
+"""Runs in a process whose Triton is the interpreter."""
+
+from unittest import mock
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+from shardline.models import kernels
+from shardline.models.kernels.gpu import attention, elementwise, experts, sampling
+from tests.kernels.trials import Trials, assert_agree, random_calls
+
+FORMATS = {
+    tl.float32: (torch.float32, torch.uint32),
+    tl.float16: (torch.float16, torch.uint16),
+    tl.bfloat16: (torch.bfloat16, torch.uint16),
+    tl.float8e4nv: (torch.float8_e4m3fn, torch.uint8),
+}
+
+
+def convert_float(values, source, target, rounding):
+    """The interpreter's own conversion drops the carry when it rounds up, so PyTorch's takes its place."""
+    numbers = torch.frombuffer(bytearray(values.tobytes()), dtype=FORMATS[source][0])
+    return numbers.to(FORMATS[target][0]).view(FORMATS[target][1]).numpy().reshape(values.shape)
+
+
+interpreter._convert_float = convert_float
+attention.DECODE_PROGRAMS = 12  # The interpreter runs them one by one.
+np.seterr(divide="ignore", over="ignore")  # The logarithm of a min_p of 0, and exponentials that saturate.
+
+
+def run(name, arguments, dtype, seed=0):
+    assert_agree(getattr(Trials("cpu", dtype, seed), name)(*arguments))
+
+
+def run_random(name, dtype, seed):
+    calls = [arguments for each, arguments in random_calls(seed) if each == name]
+    assert calls
+    for arguments in calls:
+        run(name, arguments, dtype, seed)
+
+
+def run_split(programs):
+    with mock.patch.object(attention, "DECODE_PROGRAMS", programs):
+        run("attention", (3, 1, 64, None, False, 1), torch.float32)
+
+
+def answer(settings, requests):
+    """The tokens from an engine whose kernels are all Triton's."""
+    from shardline.workers.local import local_engine
+
+    modules = (attention, elementwise, experts, sampling)
+    ours = {name: getattr(module, name) for module in modules for name in kernels.__all__ if hasattr(module, name)}
+    assert set(kernels.__all__) - set(ours) == {"store"}
+    with mock.patch.multiple(kernels, **ours), local_engine(settings) as engine:
+        return engine.generate(requests)
