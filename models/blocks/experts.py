@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from shardline.models import kernels
 from shardline.models.blocks.mlp import GatedMLP, known
+from shardline.models.loading.building import Derived
 from shardline.models.parallel.group import Group
 from shardline.models.parallel.layers import Cut, Sharded
 from shardline.models.parallel.split import own_width
@@ -54,6 +55,23 @@ class Experts(Sharded):
     def forward(self, x: Tensor, routing: Routing) -> Tensor:
         """This rank's term of the result."""
         return kernels.experts(x, self.gate_up, self.down, routing.chosen, routing.weights, self.activation)
+
+
+class StackedExperts(Experts, Derived):
+    """For a checkpoint with all the experts in two tensors, each as [experts, inputs, outputs]."""
+
+    def cuts(self, path: str, parameter: str) -> list[Cut]:
+        (count, width, _), inner, held = self.down.shape, self.share.total, self.share.held
+        if parameter == "down":
+            return [Cut(f"{path}.down_proj", (count, inner, width), held, dim=1)]
+        halves = held, range(inner + held.start, inner + held.stop)
+        return [Cut(f"{path}.gate_up_proj", (count, width, 2 * inner), half, dim=2) for half in halves]
+
+    def derive(self) -> None:
+        """The parameters were filled in the checkpoint's order, which is not the kernel's."""
+        count, width, held = self.down.shape
+        self.gate_up.data = self.gate_up.view(2, count, width, held).permute(1, 0, 3, 2).contiguous().flatten(1, 2)
+        self.down.data = self.down.view(count, held, width).mT.contiguous()
 
 
 class Mixture(nn.Module):

@@ -5,7 +5,8 @@ Patches go in squares of `merge` by `merge`, so that those which later become on
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,8 +15,9 @@ from torch.nn import functional as F
 
 from shardline.models import kernels
 from shardline.models.blocks.mlp import MLP
-from shardline.models.blocks.pixels import upload
+from shardline.models.blocks.pixels import normalised, upload
 from shardline.models.blocks.rotary import Rotary, rotary_frequencies
+from shardline.models.contract.prompt import Indices, Piece, Prompt
 from shardline.models.kernels.layout import Rotation
 from shardline.models.parallel.group import Group
 from shardline.models.parallel.layers import JoinedQKVLinear, RowLinear
@@ -30,19 +32,40 @@ class Grid(NamedTuple):
     columns: int
 
 
-def fit_cells(height: int, width: int, side: int, least_pixels: int, most_pixels: int) -> tuple[int, int]:
-    """The rows and columns of square cells that keep an image closest to its size and shape, within an area."""
-    least_pixels, most_pixels = max(least_pixels, 1), max(most_pixels, side**2)
-    most = most_pixels // side**2
+def fit_cells(
+    height: int, width: int, side: int, least_pixels: int, most_pixels: int, frames: int = 1
+) -> tuple[int, int]:
+    """The rows and columns of square cells that keep an image closest to its size and shape, within an area.
+
+    `frames` such images share the area."""
+    least_pixels, most_pixels = max(least_pixels, 1), max(most_pixels, frames * side**2)
+    most, pixels = most_pixels // (frames * side**2), frames * height * width
     rows, columns = round(height / side), round(width / side)
-    if rows * columns * side**2 < least_pixels:
-        growth = math.sqrt(least_pixels / (height * width))
+    if frames * rows * columns * side**2 < least_pixels:
+        growth = math.sqrt(least_pixels / pixels)
         rows, columns = (math.ceil(length * growth / side) for length in (height, width))
     if rows * columns > most:
-        excess = math.sqrt(height * width / most_pixels)
+        excess = math.sqrt(pixels / most_pixels)
         # A sliver keeps one cell across, and gives up its shape to stay within the area.
         rows, columns = (min(most, max(1, math.floor(length / excess / side))) for length in (height, width))
     return rows, columns
+
+
+def grid_positions(prompt: Prompt, shapes: Sequence[tuple[int, int, int]]) -> Indices:
+    """Time, row and column for each token. Text counts on all three, and resumes past a grid's largest."""
+    length, places = len(prompt.token_ids), np.concatenate([span.positions for span in prompt.spans])
+    steps, offsets = np.ones(length, np.int64), np.zeros((3, length), np.int64)
+    runs = np.split(places, np.cumsum([math.prod(shape) for shape in shapes])[:-1])
+    for run, shape in zip(runs, shapes, strict=True):
+        offsets[:, run] = np.indices(shape).reshape(3, -1)
+        steps[run] = 0
+        steps[run[-1]] = max(shape)
+    return steps.cumsum() - steps + offsets
+
+
+def pixel_runs(pieces: Sequence[Piece], like: Tensor) -> list[Tensor]:
+    """Each run of equally sized pieces, normalised and stacked."""
+    return [normalised(list(run), like) for _, run in groupby(pieces, lambda piece: piece.arrays["pixels"].shape)]
 
 
 def cut_patches(frames: Tensor, patch: int, merge: int) -> tuple[Tensor, Grid]:
@@ -55,12 +78,14 @@ def cut_patches(frames: Tensor, patch: int, merge: int) -> tuple[Tensor, Grid]:
 class GridRotary(nn.Module):
     """Half of a head's frequencies turn with a patch's row, and half with its column."""
 
-    def __init__(self, head_dim: int, theta: float, merge: int) -> None:
+    def __init__(self, vision: Any) -> None:
         super().__init__()
+        head_dim = vision.hidden_size // vision.num_heads
+        theta = (getattr(vision, "rope_parameters", None) or {}).get("rope_theta", 10000.0)
         frequencies = rotary_frequencies({"rope_type": "default", "rope_theta": theta}, head_dim // 2)
         axes = torch.arange(2, device="cpu").repeat_interleave(len(frequencies))
         self.rotary = Rotary(frequencies.repeat(2), axes=axes)
-        self.merge = merge
+        self.merge = vision.spatial_merge_size
 
     def forward(self, grids: Sequence[Grid]) -> Rotation:
         merge, positions = self.merge, []

@@ -4,6 +4,7 @@ import json
 import math
 import zlib
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
@@ -26,13 +27,18 @@ class Checkpoint:
     def __init__(self, folder: Path, model: Model, shapes: Mapping[str, tuple[int, ...]]) -> None:
         """`shapes` is what the whole model reads, on all its stages. The checkpoint must hold exactly that."""
         self._places: dict[str, tuple[Path, str]] = {}
-        for path in _files(folder):
-            for stored, shape in _header(path).items():
+        headers = {path: _header(path) for path in _files(folder)}
+        found = {model.rename(stored): shape for header in headers.values() for stored, shape in header.items()}
+        # transformers 5 saves stacked experts transposed. A square stack cannot show that, so all of them go together.
+        stacks = {name: (s[0], s[2], s[1]) for name, s in shapes.items() if ".experts." in name and len(s) == 3}
+        self._transposed = stacks if all(found.get(name) == shape for name, shape in stacks.items()) else {}
+        for path, header in headers.items():
+            for stored, shape in header.items():
                 if (name := model.rename(stored)) is None:
                     continue
                 if name not in shapes:
                     raise SetupError(f"The checkpoint's tensor {stored} is not part of this model.")
-                if shape != shapes[name]:
+                if shape != shapes[name] and name not in self._transposed:
                     raise SetupError(f"The tensor {stored} has shape {shape}, but the config implies {shapes[name]}.")
                 self._places[name] = path, stored
         for name, stand_in in model.tied.items():
@@ -42,6 +48,11 @@ class Checkpoint:
             raise SetupError(f"The checkpoint lacks {len(missing)} of the model's tensors, such as {missing[0]}.")
 
     def read(self, cut: Cut) -> Tensor:
+        if cut.name in self._transposed:
+            return self._slice(replace(cut, dim=(0, 2, 1)[cut.dim])).mT
+        return self._slice(cut)
+
+    def _slice(self, cut: Cut) -> Tensor:
         path, stored = self._places[cut.name]
         # The file is mapped afresh for each tensor, so that pages already read do not stay resident.
         with safe_open(path, "pt") as file:

@@ -12,9 +12,9 @@ from torch import Tensor
 from transformers.image_utils import SizeDict
 from transformers.video_utils import VideoMetadata
 
-from shardline.models.blocks.grid_vit import fit_cells
+from shardline.models.blocks.grid_vit import fit_cells, grid_positions
 from shardline.models.blocks.pixels import pixel_piece
-from shardline.models.contract.prompt import Indices, Item, Message, Modality, Prompt
+from shardline.models.contract.prompt import Item, Message, Modality, Prompt
 from shardline.models.contract.prompter import Decoded, Options, Prompter, Timeline, Video, items_of
 from shardline.models.families.ernie.processor import FENCES, Processor
 
@@ -54,11 +54,10 @@ class ErniePrompter(Prompter):
     def prompt(self, messages: Sequence[Message]) -> Prompt:
         prompt = super().prompt(messages)
         if prompt.spans:
-            places = np.concatenate([span.positions for span in prompt.spans])
-            prompt.positions = _positions(len(prompt.token_ids), places, [item.layout for item in items_of(messages)])
+            prompt.positions = grid_positions(prompt, [item.layout for item in items_of(messages)])
             # The tokens that fence an item have the positions of text, but the experts of vision.
             prompt.tags = np.isin(prompt.token_ids, self.tokenizer.convert_tokens_to_ids(FENCES)).astype(np.int64)
-            prompt.tags[places] = 1
+            prompt.tags[np.concatenate([span.positions for span in prompt.spans])] = 1
         return prompt
 
     @property
@@ -85,14 +84,3 @@ class ErniePrompter(Prompter):
             font = ImageFont.truetype(path, size) if path else ImageFont.load_default(size)
             ImageDraw.Draw(frame).text((0, 0), text, "black", font, stroke_width=size // 10, stroke_fill="white")
         return frame
-
-
-def _positions(length: int, places: Indices, shapes: Sequence[tuple[int, int, int]]) -> Indices:
-    """Time, row and column for each token. Text counts on all three, and resumes past an item's largest."""
-    steps, offsets = np.ones(length, np.int64), np.zeros((3, length), np.int64)
-    runs = np.split(places, np.cumsum([math.prod(shape) for shape in shapes])[:-1])
-    for run, shape in zip(runs, shapes, strict=True):
-        offsets[:, run] = np.indices(shape).reshape(3, -1)
-        steps[run] = 0
-        steps[run[-1]] = max(shape)
-    return steps.cumsum() - steps + offsets

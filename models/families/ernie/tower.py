@@ -1,15 +1,13 @@
 """ERNIE's vision transformer, and the resampler that merges its patches over space and then over time."""
 
 from collections.abc import Sequence
-from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from shardline.models.blocks.decoder import RMSNorm
-from shardline.models.blocks.grid_vit import GridLayer, GridRotary, cut_patches
-from shardline.models.blocks.pixels import normalised
+from shardline.models.blocks.grid_vit import GridLayer, GridRotary, cut_patches, pixel_runs
 from shardline.models.contract.prompt import Piece
 from shardline.models.parallel.group import Group
 from shardline.models.parallel.layers import ColumnLinear, Linear, RowLinear
@@ -21,8 +19,7 @@ class Tower(nn.Module):
         width, heads, eps = vision.hidden_size, vision.num_heads, vision.rms_norm_eps
         self.patch, self.merge = vision.patch_size, vision.spatial_merge_size
         self.patch_embed = Linear(3 * self.patch**2, width)
-        theta = (getattr(vision, "rope_parameters", None) or {}).get("rope_theta", 10000.0)
-        self.rotary = GridRotary(width // heads, theta, self.merge)
+        self.rotary = GridRotary(vision)
         self.blocks = nn.ModuleList(
             GridLayer(group, width, vision.intermediate_size, heads, vision.hidden_act, eps)
             for _ in range(vision.depth)
@@ -31,8 +28,7 @@ class Tower(nn.Module):
 
     def forward(self, pieces: Sequence[Piece]) -> Tensor:
         """The patches of all the pieces' frames, end to end."""
-        runs = (list(alike) for _, alike in groupby(pieces, lambda piece: piece.arrays["pixels"].shape))
-        cut = [cut_patches(normalised(run, self.ln.weight).flatten(0, 1), self.patch, self.merge) for run in runs]
+        cut = [cut_patches(run.flatten(0, 1), self.patch, self.merge) for run in pixel_runs(pieces, self.ln.weight)]
         patches, grids = zip(*cut, strict=True)
         x, rotation = self.patch_embed(torch.cat(patches)), self.rotary(grids)
         for block in self.blocks:
