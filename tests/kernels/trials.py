@@ -8,6 +8,7 @@ from itertools import accumulate
 
 import torch
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from shardline.models.contract.blocks import BLOCK_SIZE, blocks_for
 from shardline.models.kernels import products
@@ -75,10 +76,9 @@ class Trials:
 
         # Graphs keep their tables transposed.
         ours = paging((tables + skipped_blocks).T.contiguous().T if singles % 2 else tables + skipped_blocks)
-        yield (
-            attention.paged_attention(queries, cache, ours, dim**-0.5, window),
-            plain_attention.paged_attention(queries.float(), used.float(), paging(tables), dim**-0.5, window),
-        )
+        with sdpa_kernel(SDPBackend.MATH):
+            expected = plain_attention.paged_attention(queries.float(), used.float(), paging(tables), dim**-0.5, window)
+        yield attention.paged_attention(queries, cache, ours, dim**-0.5, window), expected
 
     def rotation(self, heads, kv_heads, dim, channels, interleaved, skipped_blocks=0):
         tokens = self.random.randint(1, 9)
