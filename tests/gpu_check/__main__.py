@@ -68,11 +68,10 @@ def main():
     parser.add_argument("--only", nargs="+", default=["*"], metavar="JOB", help="names of jobs, or patterns")
     parser.add_argument("--engine-only", action="store_true", help="time the engine directly, without Ray and gRPC")
     parser.add_argument("--seconds", type=float, default=470, help="when to stop and print what there is")
-    parser.add_argument("--logs", type=Path, help="the folder for each job's output")
+    parser.add_argument("--report", type=Path, help="a file for the table and every job's whole output")
     options = parser.parse_args()
     began = time.monotonic()
-    folder = options.logs or Path(tempfile.mkdtemp(prefix="gpu-check-"))
-    folder.mkdir(parents=True, exist_ok=True)
+    folder = Path(tempfile.mkdtemp(prefix="gpu-check-"))
     os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_PROGRESS_BARS="1", NCCL_SOCKET_IFNAME="lo")
     os.environ.update(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
 
@@ -101,7 +100,10 @@ def main():
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
             results = list(pool.map(run, checks))
     rows = [row for rows in (*results, *map(run, timings)) for row in rows]
-    print(f"\n{table(rows)}\n\nLogs are in {folder}.")
+    report = options.report or folder / "report.txt"
+    logs = (f"== {log.stem}\n{log.read_text(errors='replace')}" for log in sorted(folder.glob("*.log")))
+    report.write_text("\n\n".join([table(rows), *logs]))
+    print(f"\n{table(rows)}\n\nTracebacks and profiles are in {report}.")
     if options.device == "cpu":
         print("This was a rehearsal on a CPU, at toy sizes. Its figures say nothing about a GPU.")
     return any(row.verdict == "FAIL" for row in rows)

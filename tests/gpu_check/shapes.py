@@ -11,6 +11,7 @@ from shardline.models import kernels
 from shardline.models.contract.blocks import BLOCK_SIZE
 from shardline.models.contract.model import Batch, Placement
 from shardline.models.kernels.layout import Paging
+from shardline.models.loading.building import Derived
 from shardline.models.loading.loader import build
 from shardline.models.parallel.layers import Linear
 from shardline.models.registry import identify
@@ -92,6 +93,9 @@ def _calls_of(model):
     for module in model.to("meta").modules():
         if isinstance(module, Linear):
             module.pack(packer)
+    for module in model.modules():
+        if isinstance(module, Derived):
+            module.derive()
     spec, one = model.cache_spec, torch.zeros(1, dtype=torch.int64, device="meta")
     caches = one.new_empty(spec.layers, 1, BLOCK_SIZE, 2 * spec.kv_heads, spec.head_dim, dtype=torch.bfloat16)
     paging, cross = (Paging(one, one[None], one.repeat(2), one, one, [1], [1]) for _ in range(2))

@@ -46,13 +46,13 @@ def test_a_ratio_is_to_the_fastest_rival():
     assert "2.50 x" in ratio
 
 
-@pytest.mark.kernels
 def test_the_rehearsal_fills_the_table(tmp_path):
     jobs = ["nccl", "*-llava", "card", "profile", "bfloat16", "fp8", "tp", "transformers"]
-    options = ["--device", "cpu", "--engine-only", "--logs", tmp_path, "--only", *jobs]
+    options = ["--device", "cpu", "--engine-only", "--report", tmp_path / "report", "--only", *jobs]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     run = subprocess.run([sys.executable, "-m", "tests.gpu_check", *options], env=environment, capture_output=True)
     output = (run.stdout + run.stderr).decode()
     assert run.returncode == 0, output
     for row in ("llava: bfloat16 error", "shards at TP 2", "without gRPC", "projected", "ours over transformers"):
         assert row in output
+    assert "Self CPU" in (tmp_path / "report").read_text()

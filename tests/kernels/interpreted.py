@@ -8,8 +8,9 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from shardline.models import kernels
-from shardline.models.kernels.gpu import attention, elementwise, experts, sampling
-from tests.kernels.trials import Trials, assert_agree, random_calls
+from shardline.models.kernels.gpu import attention
+from shardline.workers.local import local_engine
+from tests.kernels.trials import TRITON, Trials, assert_agree, random_calls
 
 FORMATS = {
     tl.float32: (torch.float32, torch.uint32),
@@ -48,10 +49,5 @@ def run_split(programs):
 
 def answer(settings, requests):
     """The tokens from an engine whose kernels are all Triton's."""
-    from shardline.workers.local import local_engine
-
-    modules = (attention, elementwise, experts, sampling)
-    ours = {name: getattr(module, name) for module in modules for name in kernels.__all__ if hasattr(module, name)}
-    assert set(kernels.__all__) - set(ours) == {"store"}
-    with mock.patch.multiple(kernels, **ours), local_engine(settings) as engine:
+    with mock.patch.multiple(kernels, **TRITON), local_engine(settings) as engine:
         return engine.generate(requests)

@@ -10,6 +10,7 @@ import torch
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from shardline.models import kernels
 from shardline.models.contract.blocks import BLOCK_SIZE, blocks_for
 from shardline.models.kernels import products
 from shardline.models.kernels.gpu import attention, elementwise, experts, sampling
@@ -20,6 +21,12 @@ from shardline.models.kernels.plain import elementwise as plain
 from shardline.models.kernels.plain import experts as plain_experts
 from shardline.models.kernels.plain import sampling as plain_sampling
 
+TRITON = {
+    name: getattr(module, name)
+    for module in (attention, elementwise, experts, sampling)
+    for name in kernels.__all__
+    if hasattr(module, name)
+}
 # Of the error's norm, relative to the result's. TF32 would give about 3e-4.
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 

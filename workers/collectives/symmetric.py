@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.autograd import DeviceType
+from torch._C._autograd import DeviceType
 
 from shardline.workers.collectives.distributed import DistributedGroup
 
