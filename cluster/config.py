@@ -84,6 +84,9 @@ class ClusterConfig:
     media: MediaLimits = field(default_factory=MediaLimits)
 
     def __post_init__(self) -> None:
+        for key, value in (vars(self.limits) | vars(self.media)).items():
+            if isinstance(value, int | float) and value < 0:
+                raise SetupError(f"{key} must be at least 0, not {value}.")
         names = [spec.name for spec in self.models]
         if repeated := {name for name in names if names.count(name) > 1}:
             raise SetupError(f"Two models are named {repeated.pop()!r}; give each its own name.")

@@ -6,10 +6,8 @@ from typing import Any
 
 from shardline.workers.collectives.wire import GREETING_SECONDS, LENGTH, Address, tune
 
-Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
-
-async def connect(address: Address) -> Connection:
+async def connect(address: Address) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
     opening = asyncio.open_connection(address.host, address.port, limit=2**22)
     reader, writer = await asyncio.wait_for(opening, GREETING_SECONDS)
     tune(writer.get_extra_info("socket"))

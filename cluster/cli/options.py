@@ -25,7 +25,7 @@ def group(parameter: str, build: Callable[..., Any], **options: dict[str, Any]) 
             return command(**values, **{parameter: build(**given)})
 
         for name, option in reversed(options.items()):
-            settings = {"default": None} | option if not option.get("multiple") else dict(option)
+            settings: dict[str, Any] = {"default": () if option.get("multiple") else None} | option
             flag = settings.pop("flag", "--" + name.replace("_", "-"))
             click.option(flag, name, **settings)(grouped)
         return grouped

@@ -33,7 +33,7 @@ def main() -> None:
         temp_dir=folder,
         object_store_memory=OBJECT_STORE_BYTES,
         include_dashboard=False,
-        include_log_monitor=False,
+        include_log_monitor=False,  # type: ignore[arg-type]
         no_monitor=True,
     )
     try:

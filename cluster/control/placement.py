@@ -36,7 +36,9 @@ class Demand:
 
     def __str__(self) -> str:
         unit = "GPU(s)" if self.resource == "GPU" else "CPU core(s)"
-        together = f", {self.per_rank * self.ranks_per_bundle:g} to a node" if len(self.bundles) > 1 else ""
+        together = (
+            f", {self.per_rank * self.ranks_per_bundle:g} to a node" if 1 < self.ranks_per_bundle < self.ranks else ""
+        )
         free = ray.available_resources().get(self.resource, 0)
         return (
             f"A replica needs {self.ranks * self.per_rank:g} {unit}{together}, "

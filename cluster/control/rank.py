@@ -29,6 +29,10 @@ class Rank:
     def __init__(self) -> None:
         self._device = _own_device()
         self._host = ray.util.get_node_ip_address()
+        # Left to itself, gloo takes the address of the host's name, which other nodes often cannot reach.
+        for interface, addresses in psutil.net_if_addrs().items():
+            if self._host in [each.address for each in addresses]:
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         self._threads = 1
         self._started: Future[Endpoint | None] = Future()
         self._failed = threading.Event()
@@ -117,4 +121,4 @@ def _own_device() -> str:
     return f"cuda:{visible.split(',').index(assigned[0]) if visible else assigned[0]}"
 
 
-RankActor: Any = ray.remote(max_concurrency=4)(Rank)
+RankActor: Any = ray.remote(Rank)

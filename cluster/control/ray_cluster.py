@@ -18,7 +18,6 @@ PRIVATE = {
     "RAY_enable_metrics_collection": "false",
     "RAY_worker_niceness": "0",
     "RAY_enable_worker_prestart": "false",
-    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
 }
 
 

@@ -24,6 +24,7 @@ FROZEN_SECONDS = 10.0
 """A heartbeat is answered beside the step, however long that takes, so only a stopped or unreachable rank misses it."""
 PLACING_SECONDS = 2.0
 SEE_ALL_GPUS = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
+END_PROCESSES: Any = ray.remote(num_cpus=0, max_retries=0)(end_processes)
 
 Threads = Callable[["Replica", Place], int]
 
@@ -54,6 +55,7 @@ class Replica:
             (name := f"{self.id}/{index}"): RankActor.options(
                 name=name,
                 lifetime="detached",
+                max_concurrency=4,
                 num_cpus=0 if on_gpus else demand.per_rank,
                 num_gpus=int(on_gpus),
                 runtime_env=SEE_ALL_GPUS if on_gpus else None,
@@ -84,9 +86,9 @@ class Replica:
         self.state = "stopping"
         # Ray would hand the GPUs on while a frozen rank still held their memory.
         kills = [
-            ray.remote(num_cpus=0, max_retries=0, scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False))(
-                end_processes
-            ).remote([place for place in self.places if place.node == node])
+            END_PROCESSES.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False)).remote(
+                [place for place in self.places if place.node == node]
+            )
             for node in {place.node for place in self.places}
         ]
         with contextlib.suppress(TimeoutError):
@@ -103,7 +105,7 @@ class Replica:
             # Importing and loading can hold the interpreter for a long time on a busy node.
             patience = FROZEN_SECONDS if self.state == "ready" else 12 * FROZEN_SECONDS
             try:
-                load = await asyncio.wait_for(actor.heartbeat.remote(threads(self, self.places[index])), patience)
+                load: Load = await asyncio.wait_for(actor.heartbeat.remote(threads(self, self.places[index])), patience)
             except TimeoutError:
                 raise SetupError(f"It has been frozen or unreachable for {patience:.0f} s.") from None
             if index == 0:

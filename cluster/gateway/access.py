@@ -3,7 +3,6 @@
 import hashlib
 import ipaddress
 import socket
-from pathlib import Path
 
 import grpc
 
@@ -46,8 +45,8 @@ def server_credentials(settings: ServerSettings) -> grpc.ServerCredentials | Non
         return None
     if not (settings.tls_cert and settings.tls_key):
         raise SetupError("TLS needs both --tls-cert and --tls-key.")
-    authority = settings.tls_client_ca and Path(settings.tls_client_ca).read_bytes()
-    pair = Path(settings.tls_key).read_bytes(), Path(settings.tls_cert).read_bytes()
+    authority = settings.tls_client_ca.read_bytes() if settings.tls_client_ca else None
+    pair = settings.tls_key.read_bytes(), settings.tls_cert.read_bytes()
     return grpc.ssl_server_credentials([pair], authority, require_client_auth=authority is not None)
 
 

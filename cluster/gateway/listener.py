@@ -33,7 +33,7 @@ class Listener:
             ]
         )
         self.address = f"{bracketed(settings.host)}:{self._bind(settings)}"
-        self._health = health.aio.HealthServicer()  # type: ignore[attr-defined]
+        self._health = health.aio.HealthServicer()
         self._health_services = {"", INFERENCE}
         self._announcing: asyncio.Task[None] | None = None
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.server)

@@ -5,7 +5,7 @@ import os
 import pickle
 import signal
 import sys
-import time
+from typing import NamedTuple
 
 from shardline.cluster import streams
 from shardline.cluster.config import ClusterConfig
@@ -18,11 +18,17 @@ from shardline.workers.collectives.wire import Address, pack
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 
 
+class Worker(NamedTuple):
+    reader: asyncio.StreamReader
+    writer: asyncio.StreamWriter
+    pid: int
+
+
 class MediaPool:
     def __init__(self, config: ClusterConfig) -> None:
         self._config = config
         self._slots = asyncio.Semaphore(config.limits.decoders or min(max(2, (os.cpu_count() or 1) // 2), 16))
-        self._idle: list[streams.Connection] = []
+        self._idle: list[Worker] = []
         self._parent: asyncio.subprocess.Process | None = None
         self._address: Address | None = None
         self._starting = asyncio.Lock()
@@ -56,24 +62,32 @@ class MediaPool:
         return result
 
     async def close(self) -> None:
-        for _, writer in self._idle:
-            writer.close()
+        for worker in self._idle:
+            worker.writer.close()
         if self._parent and self._parent.returncode is None:
             os.killpg(self._parent.pid, signal.SIGKILL)
             await self._parent.communicate()
 
     async def _run(self, job: Job) -> list[Item] | InputError:
-        while self._idle and self._idle[-1][0].at_eof():
-            self._idle.pop()[1].close()
-        reader, writer = self._idle.pop() if self._idle else await streams.connect(await self.start())
-        began, limit = time.monotonic(), self._config.limits.decode_seconds
-        writer.write(pack(job))
+        worker, limit = await self._worker(), self._config.limits.decode_seconds
+        worker.writer.write(pack(job))
         try:
-            result: list[Item] | InputError = await streams.receive(reader)
+            result: list[Item] | InputError = await asyncio.wait_for(streams.receive(worker.reader), limit)
+        except TimeoutError:
+            os.kill(worker.pid, signal.SIGKILL)
+            result = InputError(f"The {job.modality} took longer to decode than the limit of {limit} s.")
         except OSError:
-            writer.close()
-            if time.monotonic() - began >= limit:
-                return InputError(f"The {job.modality} took longer to decode than the limit of {limit} s.")
-            return InputError(f"The {job.modality} crashed its decoder.")
-        self._idle.append((reader, writer))
+            result = InputError(f"The {job.modality} crashed its decoder.")
+        else:
+            self._idle.append(worker)
+            return result
+        worker.writer.transport.abort()
         return result
+
+    async def _worker(self) -> Worker:
+        while self._idle:
+            if not (worker := self._idle.pop()).reader.at_eof():
+                return worker
+            worker.writer.close()
+        reader, writer = await streams.connect(await self.start())
+        return Worker(reader, writer, pid=await streams.receive(reader))

@@ -60,9 +60,9 @@ def work(channel: Channel, config: ClusterConfig) -> None:
     most = psutil.Process().memory_info().vms + config.limits.decode_bytes
     with contextlib.suppress(ValueError):  # A lower limit is in force already.
         resource.setrlimit(resource.RLIMIT_AS, (most, most))
+    channel.send(os.getpid())
     while True:
         job: Job = channel.receive()
-        signal.alarm(config.limits.decode_seconds)  # Its default action ends the process, even inside a decoder.
         try:
             channel.send(process(job, config))
         except InputError as error:
@@ -71,7 +71,6 @@ def work(channel: Channel, config: ClusterConfig) -> None:
             channel.send(InputError(f"The {job.modality} needs more memory to decode than the server allows."))
         except Exception as error:
             channel.send(InputError(f"The {job.modality} could not be processed: {type(error).__name__}: {error}"))
-        signal.alarm(0)
 
 
 def process(job: Job, config: ClusterConfig) -> list[Item]:

@@ -52,7 +52,7 @@ class Span:
 
     key: bytes
     positions: Indices
-    """One for each embedding. They ascend, and need not be adjacent."""
+    """One for each embedding. They ascend, and need not be adjacent. In a prompt, spans do not interleave."""
     cost: int
 
 

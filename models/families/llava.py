@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
+from PIL.Image import Image
 from torch import Tensor
 
 from shardline.models.blocks.decoder import DecoderModel, require_type
@@ -15,6 +16,8 @@ from shardline.models.contract.prompt import Item, Piece
 from shardline.models.contract.prompter import Decoded, Options, Prompter
 from shardline.models.errors import SetupError
 from shardline.models.registry import Family, native_config
+
+LONGEST_ASPECT = 32
 
 
 def read_config(raw: dict[str, Any]) -> Any:
@@ -31,10 +34,17 @@ def image_rows(config: Any) -> int:
     return patches + (config.vision_feature_select_strategy == "full")
 
 
+def middle_of(image: Image) -> Image:
+    """CLIP enlarges the short side before it crops a square, which for a sliver would take gigabytes."""
+    spare = [max(0, side - LONGEST_ASPECT * min(image.size)) // 2 for side in image.size]
+    return image.crop((spare[0], spare[1], image.width - spare[0], image.height - spare[1])) if any(spare) else image
+
+
 class LlavaPrompter(Prompter):
     def process(self, media: Decoded, options: Options) -> Item:
         images, rows = self.processor.image_processor, image_rows(self.config)
-        pixels = images(media, **AS_BYTES)["pixel_values"][0]
+        assert isinstance(media, Image)
+        pixels = images(middle_of(media), **AS_BYTES)["pixel_values"][0]
         return Item("image", self.marker("image") * rows, [pixel_piece(pixels, images, rows, cost=rows)])
 
 

@@ -35,7 +35,7 @@ class Sequence:
             # Any token may read a cross-attention memory, so that belongs to the first block, and through it to all.
             covered = [0] if self.prompt.cross_length else set((span.positions // BLOCK_SIZE).tolist())
             for block in covered:
-                self._media_in_block[block].append(span.key)
+                self._media_in_block[block].append(span.key + span.positions[0].tobytes())
 
     @property
     def length(self) -> int:

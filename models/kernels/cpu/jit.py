@@ -1,0 +1,87 @@
+"""Compiles kernels, and runs them on PyTorch's own threads. A second pool would spin against that one."""
+
+import ctypes
+from array import array
+from collections.abc import Callable
+from typing import Any
+
+import llvmlite.binding
+import numba
+import numpy as np
+import torch
+from numba import types
+from numba.extending import intrinsic
+
+# Sums may be reordered, so that loops vectorise. Infinities keep their meaning.
+OPTIONS = {"cache": True, "fastmath": {"reassoc", "contract", "nsz", "arcp"}, "error_model": "numpy"}
+
+_openmp = ctypes.CDLL(torch._C.__file__)  # Symbols resolve to the OpenMP that PyTorch links.
+_openmp.GOMP_parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
+for _name in ("omp_get_thread_num", "omp_get_num_threads"):
+    llvmlite.binding.add_symbol(_name, ctypes.cast(getattr(_openmp, _name), ctypes.c_void_p).value)
+thread_index: Any = types.ExternalFunction("omp_get_thread_num", types.int32())
+thread_count: Any = types.ExternalFunction("omp_get_num_threads", types.int32())
+
+inlined: Callable[[Any], Any] = numba.njit(inline="always", **OPTIONS)
+
+
+def kernel(function: Callable[[Any], None]) -> Callable[..., None]:
+    """`function` gets a pointer to integer arguments, and each thread runs it. Call the result with whether the work
+    is worth more than one thread, and then those integers."""
+    compiled = numba.cfunc(types.void(types.CPointer(types.int64)), **OPTIONS)(function)
+
+    def launch(is_large: bool, *integers: int) -> None:
+        arguments = array("q", integers)
+        threads = torch.get_num_threads() if is_large else 1
+        _openmp.GOMP_parallel(compiled.address, arguments.buffer_info()[0], threads, 0)
+
+    return launch
+
+
+def _pointer_to(element: Any) -> Any:
+    @intrinsic
+    def pointer(_: Any, address: Any) -> Any:
+        result = types.CPointer(element)
+        return result(types.int64), lambda context, builder, _, args: builder.inttoptr(
+            args[0], context.get_value_type(result)
+        )
+
+    return pointer
+
+
+floats = _pointer_to(types.float32)
+integers = _pointer_to(types.int64)
+
+
+def as_bits(value: float) -> int:
+    """A float, to pass among the integers."""
+    return array("i", array("f", [value]).tobytes())[0]
+
+
+@intrinsic
+def _from_bits(_: Any, bits: Any) -> Any:
+    return types.float32(types.int32), lambda context, builder, _, args: builder.bitcast(
+        args[0], context.get_value_type(types.float32)
+    )
+
+
+@inlined
+def from_bits(bits: int) -> Any:
+    return _from_bits(np.int32(bits))
+
+
+@inlined
+def exp(x: Any) -> Any:
+    """As exact as float32 allows, in a form that vectorises: a power of two, times a series in what remains."""
+    x = min(max(x, np.float32(-87)), np.float32(88))
+    power = np.floor(x * np.float32(1.4426950408889634) + np.float32(0.5))
+    rest = x - power * np.float32(0.6931471805599453)
+    series = np.float32(1 / 5040)
+    series = series * rest + np.float32(1 / 720)
+    series = series * rest + np.float32(1 / 120)
+    series = series * rest + np.float32(1 / 24)
+    series = series * rest + np.float32(1 / 6)
+    series = series * rest + np.float32(1 / 2)
+    series = series * rest + np.float32(1)
+    series = series * rest + np.float32(1)
+    return series * from_bits((np.int32(power) + 127) << 23)

@@ -1,0 +1,93 @@
+"""Two Ray nodes and two gateways, each node in a network namespace of its own, joined by a cable that can be cut.
+
+The test runs itself again inside new namespaces, which have no route out and take every process with them.
+"""
+
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from tests.support.serving import Serving, Traffic, until
+
+pytestmark = pytest.mark.cluster
+
+ISOLATED = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
+HEAD, WORKER = "192.0.2.1", "192.0.2.2"
+IS_INSIDE = "SHARDLINE_TEST_NAMESPACE" in os.environ
+
+
+def can_isolate():
+    return shutil.which("ip") and shutil.which("unshare") and subprocess.run([*ISOLATED, "true"]).returncode == 0
+
+
+@pytest.mark.skipif(IS_INSIDE or not can_isolate(), reason="needs to make network namespaces")
+def test_in_namespaces(tmp_path):
+    # With this file at home, a Ray head does not ask cloud metadata addresses where it is.
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    environment = {"SHARDLINE_TEST_NAMESPACE": "1", "HOME": str(tmp_path), "RAY_USAGE_STATS_ENABLED": "0"}
+    environment |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32), "OMP_NUM_THREADS": "1"}
+    # A shell is process 1, to reap orphans.
+    inner = f"{sys.executable} -m pytest -q -p no:cacheprovider --basetemp {tmp_path}/inner {__file__}::test_two_nodes; exit $?"
+    result = subprocess.run(
+        [*ISOLATED, "sh", "-c", inner], env=os.environ | environment, capture_output=True, text=True
+    )
+    assert "1 passed" in result.stdout, result.stdout[-6000:] + result.stderr[-2000:]
+
+
+def sh(command):
+    subprocess.run(command, shell=True, check=True)
+
+
+def start_nodes():
+    ray = f"{Path(sys.executable).with_name('ray')} start --object-store-memory 100000000 --num-cpus 2"
+    sh("mkdir -p /run/netns /tmp/ray; mount -t tmpfs none /run/netns; mount -t tmpfs none /tmp/ray")
+    sh("ip netns add worker && ip link add cable type veth peer name cable netns worker")
+    for ip, address in {"ip": HEAD, "ip -n worker": WORKER}.items():
+        sh(f"{ip} link set lo up && {ip} addr add {address}/24 dev cable && {ip} link set cable up")
+    sh(f"{ray} --head --node-ip-address {HEAD} --include-dashboard false")
+    joining = f"mount -t tmpfs none /tmp/ray; {ray} --address {HEAD}:6379 --node-ip-address {WORKER}"
+    return lambda: sh(f"ip netns exec worker sh -c '{joining}'")
+
+
+def hosts(replica):
+    return [rank.host for rank in replica.ranks]
+
+
+@pytest.mark.skipif(not IS_INSIDE, reason="run by test_in_namespaces")
+def test_two_nodes(tiny, known, tmp_path):
+    add_worker = start_nodes()
+    config = {"models": [{"name": "llava", "model": tiny("llava"), "dtype": "float32", "cores_per_rank": 2}]}
+
+    def gateway():
+        return Serving(tmp_path, "--ray-address", f"{HEAD}:6379", config=config)
+
+    first = gateway()
+    with Traffic(first.client, known) as traffic, ThreadPoolExecutor() as pool:
+        # A shape that does not fit says so, and waits for a node while the old one serves.
+        scaling = pool.submit(first.client.scale, tp=2)
+        detail = until(lambda: "".join(replica.detail for replica in first.client.status()[0].replicas))
+        assert "needs 4 CPU core(s), and the cluster has 2" in detail
+        traffic.flow()
+        add_worker()
+        assert sorted(hosts(scaling.result().replicas[0])) == [HEAD, WORKER]
+        traffic.flow()
+
+        settings = {"name": "llava", "dtype": "float32"}
+        (replica,) = first.client.load(str(tiny("llava")), tp=2, pp=2, cores_per_rank=1, **settings).replicas
+        assert hosts(replica) in ([HEAD, HEAD, WORKER, WORKER], [WORKER, WORKER, HEAD, HEAD])
+        traffic.flow()
+        first.client.load(str(tiny("llava")), replicas=2, cores_per_rank=2, **settings)
+
+    # Another gateway with the old config serves the cluster as Admin left it, and outlives the first.
+    with gateway() as second, Traffic(second.client, known) as traffic:
+        assert first.stop() == 0
+        until(lambda: [hosts(replica) for replica in second.ready("llava") if replica.running].count([WORKER]))
+        sh("ip link set cable down")
+        until(lambda: [hosts(replica) for replica in second.ready("llava")] == [[HEAD]])
+        traffic.flow()
