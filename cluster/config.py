@@ -96,6 +96,7 @@ class ClusterConfig:
 class ServerSettings:
     host: str = "127.0.0.1"
     port: int = 50051
+    http_port: int | None = None
     ray_address: str | None = None
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     admin_key: str | None = field(default=None, repr=False)

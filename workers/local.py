@@ -7,12 +7,15 @@ from contextlib import contextmanager
 
 import torch
 
+from shardline.models import kernels
 from shardline.workers.collectives.team import Team
 from shardline.workers.collectives.wire import Address, Listener
 from shardline.workers.engine import Engine
 from shardline.workers.execution.graphs import Recorder
 from shardline.workers.settings import EngineSettings
 from shardline.workers.shard import Shard
+
+SLOW_IMPORTS = ["transformers.modeling_utils", "timm", "shardline.models.kernels.cpu"]
 
 
 @contextmanager
@@ -27,7 +30,7 @@ def local_engine(
     threads = max(1, all_threads // settings.ranks)
     listener = Listener("127.0.0.1")
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__, "transformers.modeling_utils"])
+    context.set_forkserver_preload([__name__, *SLOW_IMPORTS])
     followers = [
         context.Process(
             target=_follow, args=(settings, listener.address, rank, devices[rank], threads, record), daemon=True
@@ -38,6 +41,8 @@ def local_engine(
         follower.start()
     team = Team.lead(listener, settings.ranks)
     torch.set_num_threads(threads)
+    if "cpu" in devices:
+        kernels.compile_for_cpu()
     shard = None
     try:
         shard = Shard(settings, team, torch.device(devices[0]), record=record)
@@ -56,5 +61,7 @@ def _follow(
     settings: EngineSettings, leader: Address, rank: int, device: str, threads: int, record: Recorder | None
 ) -> None:
     torch.set_num_threads(threads)
+    if device == "cpu":
+        kernels.compile_for_cpu()
     for _ in Shard(settings, Team.follow(leader, rank, settings.ranks), torch.device(device), record=record).follow():
         pass

@@ -7,7 +7,7 @@ from shardline.models.contract.blocks import BLOCK_SIZE, blocks_for
 from shardline.models.contract.prompt import Prompt
 
 DType = Literal["auto", "float32", "bfloat16", "float16"]
-Quantize = Literal["fp8"]
+Quantize = Literal["int8", "fp8"]
 EncoderParallel = Literal["data", "tensor"]
 
 

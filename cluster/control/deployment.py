@@ -119,7 +119,7 @@ class Deployment:
         if (stale := self._by_shape()[1]) and not demand.exceeds_cluster:
             self._retire(stale[-1])
             self._on_change()
-        elif not self._can_grow:
+        elif not self._can_grow and demand.exceeds_free:
             raise SetupError(str(demand))
 
     async def _live(self, replica: Replica) -> None:

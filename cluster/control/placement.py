@@ -34,6 +34,10 @@ class Demand:
     def exceeds_cluster(self) -> bool:
         return self.ranks * self.per_rank > sum(_supply(self.resource))
 
+    @property
+    def exceeds_free(self) -> bool:
+        return bool(self.ranks * self.per_rank > ray.available_resources().get(self.resource, 0))
+
     def __str__(self) -> str:
         unit = "GPU(s)" if self.resource == "GPU" else "CPU core(s)"
         together = (

@@ -82,6 +82,7 @@ class Rank:
             import torch
 
             from shardline.cluster.control.port import Port
+            from shardline.models import kernels
             from shardline.workers.collectives.team import Team
             from shardline.workers.engine import Engine
             from shardline.workers.shard import Shard
@@ -96,6 +97,8 @@ class Rank:
             port = Port(Engine(shard), self._host)
             steps, self._load = port.steps(), lambda: port.load
             self._started.set_result(Endpoint(port.address, shard.limits))
+        if self._device == "cpu":
+            threading.Thread(target=kernels.compile_for_cpu, daemon=True).start()
         for _ in steps:
             self._progressed = time.monotonic()
             if self._threads != torch.get_num_threads():

@@ -7,9 +7,11 @@ import subprocess
 import sys
 
 import ray
-from ray._private import ray_constants
+from ray._private import ray_constants, worker
 
 from shardline.models.errors import SetupError
+
+log = logging.getLogger(__name__)
 
 NAMESPACE = "shardline"
 PRIVATE = {
@@ -46,6 +48,8 @@ class RayCluster:
         address = self._head.stdout.readline().strip() if self._head and self._head.stdout else self._address
         if not address:
             raise SetupError("The embedded Ray cluster did not start; its error is above.")
+        # Ray would print a paragraph on standard output, amid an answer, for each rank that ends. Status has the cause.
+        worker.print_to_stdstream = lambda data, ignore_prefix: log.debug("%s", data["lines"])
         try:
             ray.init(address, namespace=NAMESPACE, log_to_driver=False, logging_level=logging.ERROR)
         except (ConnectionError, ValueError, ray.exceptions.RayError) as error:

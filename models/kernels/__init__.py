@@ -1,10 +1,12 @@
 """The operations that model code calls, without knowing which implementation runs."""
 
 import importlib
+import logging
 from collections.abc import Callable
 from functools import cache, wraps
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
+import torch
 from torch import Tensor
 
 from shardline.models.kernels.plain import attention as _attention
@@ -18,19 +20,33 @@ __all__ = ["add_rms_norm", "experts", "gated", "paged_attention", "rotate", "rot
 P = ParamSpec("P")
 R = TypeVar("R")
 
+_on_cpu: dict[str, Callable[..., Any]] = {}
+
 
 def _by_device(plain: Callable[Concatenate[Tensor, P], R]) -> Callable[Concatenate[Tensor, P], R]:
     """On a GPU, run the function of the same module and name in `gpu`, whose import brings in Triton."""
+    name = plain.__name__
 
     @cache
     def on_gpu() -> Callable[Concatenate[Tensor, P], R]:
-        return getattr(importlib.import_module(plain.__module__.replace(".plain.", ".gpu.")), plain.__name__)
+        return getattr(importlib.import_module(plain.__module__.replace(".plain.", ".gpu.")), name)
 
     @wraps(plain)
     def kernel(x: Tensor, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        return (on_gpu() if x.is_cuda else plain)(x, *args, **kwargs)
+        chosen = on_gpu() if x.is_cuda else _on_cpu.get(name, plain) if x.dtype is torch.float32 else plain
+        return chosen(x, *args, **kwargs)
 
     return kernel
+
+
+def compile_for_cpu() -> None:
+    """Takes seconds the first time. Until it returns, and wherever it cannot work, the plain kernels run."""
+    try:
+        from shardline.models.kernels import cpu
+    except Exception as error:
+        logging.getLogger(__name__).warning("The compiled CPU kernels are unavailable: %s", error)
+    else:
+        _on_cpu.update({name: getattr(cpu, name) for name in cpu.__all__})
 
 
 add_rms_norm = _by_device(_elementwise.add_rms_norm)

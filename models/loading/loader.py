@@ -39,6 +39,8 @@ def load_model(
     for module in model.to(device).eval().modules():
         if isinstance(module, Derived):
             module.derive()
+        # nn.Module finds these only after an ordinary lookup has failed, which a decode step pays hundreds of times.
+        vars(module).update(module._modules | module._parameters)
     return model
 
 

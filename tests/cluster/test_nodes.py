@@ -33,7 +33,7 @@ def test_in_namespaces(tmp_path):
     environment = {"SHARDLINE_TEST_NAMESPACE": "1", "HOME": str(tmp_path), "RAY_USAGE_STATS_ENABLED": "0"}
     environment |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32), "OMP_NUM_THREADS": "1"}
     # A shell is process 1, to reap orphans.
-    inner = f"{sys.executable} -m pytest -q -p no:cacheprovider --basetemp {tmp_path}/inner {__file__}::test_two_nodes; exit $?"
+    inner = f"{sys.executable} -m pytest -q --basetemp {tmp_path}/inner {__file__}::test_two_nodes; exit $?"
     result = subprocess.run(
         [*ISOLATED, "sh", "-c", inner], env=os.environ | environment, capture_output=True, text=True
     )

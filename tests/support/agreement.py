@@ -13,7 +13,18 @@ from shardline.workers.settings import EngineSettings
 from tests.support.conversations import ask, build_prompt
 
 # Those that scikit-image ships.
-PHOTOGRAPHS = "astronaut chelsea coffee rocket camera coins hubble_deep_field page clock immunohistochemistry".split()
+PHOTOGRAPHS = [
+    "astronaut",
+    "chelsea",
+    "coffee",
+    "rocket",
+    "camera",
+    "coins",
+    "hubble_deep_field",
+    "page",
+    "clock",
+    "immunohistochemistry",
+]
 QUESTIONS = [
     "Describe this picture in detail.",
     "Write a short story about what is shown.",

@@ -8,7 +8,7 @@ import torch
 
 from shardline.models.kernels.plain.sampling import gumbel
 from shardline.models.registry import load_prompter
-from shardline.workers.execution.sampler import _noise_key as noise_key
+from shardline.workers.execution.sampler import noise_key
 from shardline.workers.local import local_engine
 from shardline.workers.requests import Request, Sampling
 from shardline.workers.settings import EngineSettings
@@ -41,4 +41,5 @@ def known_answers(folder, count, tokens):
                 request |= {"max_tokens": tokens, "temperature": 1, "ignore_eos": True}
                 known.append(Known(request, [output.token for output in outputs]))
             if len(known) == count:
-                return known
+                break
+    return known

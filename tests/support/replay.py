@@ -81,6 +81,7 @@ def record(forward):
         return tolist(tensor)
 
     with ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(kernels._on_cpu, clear=True))  # PyTorch cannot see what those do.
         for owner, name, function in opaque:
             stack.enter_context(mock.patch.object(owner, name, recording.whole(function)))
         # A model may take a shortcut on a CPU that it does not take on a GPU.

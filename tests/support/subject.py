@@ -39,6 +39,8 @@ SCALES = {
     "*bias": (0.0, 0.1),
 }
 
+PADDED = {"padding": True, "padding_side": "left"}
+
 
 @dataclass
 class Answer:
@@ -119,9 +121,12 @@ class Reference:
         self.processor = hf.AutoProcessor.from_pretrained(folder)
         self.model = hf.AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype).to(device)
 
-    def inputs(self, conversation):
-        messages = [{"role": role, "content": [content(part) for part in parts]} for role, parts in conversation]
-        clips = [part for _, parts in conversation for part in parts if isinstance(part, Clip)]
+    def inputs(self, *conversations):
+        messages = [
+            [{"role": role, "content": [content(part) for part in parts]} for role, parts in each]
+            for each in conversations
+        ]
+        clips = [part for each in conversations for _, parts in each for part in parts if isinstance(part, Clip)]
         metadata = [VideoMetadata(len(clip.frames), clip.rate, duration=len(clip.frames) / clip.rate) for clip in clips]
         inputs = self.processor.apply_chat_template(
             messages,
@@ -130,7 +135,7 @@ class Reference:
             tokenize=True,
             return_dict=True,
             return_tensors="pt",
-            processor_kwargs={"video_metadata": metadata} if clips else {},
+            processor_kwargs=({"video_metadata": metadata} if clips else {}) | (PADDED if conversations[1:] else {}),
         )
         return inputs.to(self.model.device, self.model.dtype)
 
@@ -147,6 +152,9 @@ class Reference:
         )
         prompt = inputs["input_ids"][0].tolist()
         return Answer(prompt, result.sequences[0, len(prompt) :].tolist(), torch.cat(result.logits).float().cpu())
+
+    def generate_batch(self, conversations, count):
+        self.model.generate(**self.inputs(*conversations), max_new_tokens=count, do_sample=False, eos_token_id=None)
 
 
 def content(part):

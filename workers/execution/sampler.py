@@ -88,7 +88,7 @@ def _draw_arguments(settings: Sequence[Sampling], positions: Sequence[int]) -> l
         np.array([each.top_k for each in settings], np.int32),
         np.array([each.top_p for each in settings], np.float32),
         np.array([each.min_p for each in settings], np.float32),
-        np.array([_noise_key(each.seed, position) for each, position in zip(settings, positions, strict=True)]),
+        np.array([noise_key(each.seed, position) for each, position in zip(settings, positions, strict=True)]),
     ]
 
 
@@ -97,7 +97,7 @@ def _argmax(logits: Tensor) -> Tensor:
     return torch.from_numpy(logits.numpy().argmax(-1)) if logits.is_cpu else logits.argmax(-1)
 
 
-def _noise_key(seed: int, position: int) -> Any:
+def noise_key(seed: int, position: int) -> Any:
     return np.frombuffer(hashlib.blake2b(f"{seed}/{position}".encode(), digest_size=8).digest(), "<i4")
 
 

@@ -12,16 +12,19 @@ from shardline.models.kernels.cpu.jit import (
     exp,
     floats,
     from_bits,
+    inlined,
     integers,
     kernel,
     thread_count,
     thread_index,
 )
-from shardline.models.kernels.cpu.lanes import LANES, load, multiply_add, splat, store, total
+from shardline.models.kernels.cpu.lanes import LANES, load, multiply_add, prefetch, splat, store, total
 from shardline.models.kernels.layout import Paging
 from shardline.models.kernels.plain import attention as plain
 
 NO_WINDOW = 2**40
+AHEAD = 8
+"""How many keys early a key is fetched. The processor does not foresee these jumps by itself."""
 
 
 def paged_attention(queries: Tensor, cache: Tensor, paging: Paging, scale: float, window: int | None = None) -> Tensor:
@@ -52,50 +55,64 @@ def _split(paging: Paging) -> tuple[int, Paging | None]:
     )
 
 
+@inlined
+def _scores(queries: Any, keys: Any, slots: Any, columns: Any, dim: int) -> Any:
+    """Keys are the outer loop, here and in `_mix`, so that the cache is read in the order in which it lies."""
+    scores = np.empty((len(columns), len(slots)), np.float32)
+    for key in range(len(slots)):
+        ahead = slots[min(key + AHEAD, len(slots) - 1)] - slots[key]
+        for head in range(len(columns)):
+            dot, place = splat(0), slots[key] + columns[head]
+            for at in range(0, dim, LANES):
+                prefetch(keys, place + at + ahead)
+                dot = multiply_add(load(queries, head * dim + at), load(keys, place + at), dot)
+            scores[head, key] = total(dot)
+    return scores
+
+
+@inlined
+def _softmax(scores: Any, scale: Any) -> None:
+    for head in range(scores.shape[0]):
+        highest, mass = np.float32(-np.inf), np.float32(0)
+        for key in range(scores.shape[1]):
+            highest = max(highest, scores[head, key])
+        for key in range(scores.shape[1]):
+            scores[head, key] = exp((scores[head, key] - highest) * scale)
+            mass += scores[head, key]
+        for key in range(scores.shape[1]):
+            scores[head, key] /= mass
+
+
+@inlined
+def _mix(results: Any, weights: Any, values: Any, slots: Any, columns: Any, dim: int) -> None:
+    for at in range(len(columns) * dim):
+        results[at] = 0
+    for key in range(len(slots)):
+        ahead = slots[min(key + AHEAD, len(slots) - 1)] - slots[key]
+        for head in range(len(columns)):
+            weight, place = splat(weights[head, key]), slots[key] + columns[head]
+            for at in range(0, dim, LANES):
+                prefetch(values, place + at + ahead)
+                sum_so_far = load(results, head * dim + at)
+                store(results, head * dim + at, multiply_add(weight, load(values, place + at), sum_so_far))
+
+
 @kernel
 def _attend(arguments: Any) -> None:
-    queries, cache, tables, firsts, ends, results, tokens, heads, kv_heads, dim, table_width, window, scale = carray(
-        arguments, 13
-    )
-    group, slot_width = heads // kv_heads, 2 * kv_heads * dim
-    # Each thread takes neighbouring heads, which share keys: of one token if there are few, else of whole tokens.
-    parts = thread_count() if tokens < 2 * thread_count() else 1
+    queries, cache, tables, firsts, ends, results = carray(arguments, 13)[:6]
+    tokens, heads, kv_heads, dim, table_width, window, scale = carray(arguments, 13)[6:]
+    # With few tokens, threads divide each one's heads.
+    parts = min(heads, thread_count()) if tokens < 2 * thread_count() else 1
     for task in range(thread_index(), tokens * parts, thread_count()):
         token, part = divmod(task, parts)
+        own = np.arange(heads * part // parts, heads * (part + 1) // parts)
         end = integers(ends)[token]
-        first = max(integers(firsts)[token], end - window)
-        table, length = integers(tables + 8 * token * table_width), max(0, end - first)
-        places, weights = np.empty(length, np.int64), np.empty(length, np.float32)
-        for key in range(length):
-            block, offset = divmod(first + key, BLOCK_SIZE)
-            places[key] = (table[block] * BLOCK_SIZE + offset) * slot_width
-        for head in range(heads * part // parts, heads * (part + 1) // parts):
-            query, result = (
-                floats(queries + 4 * (token * heads + head) * dim),
-                floats(results + 4 * (token * heads + head) * dim),
-            )
-            keys, values = (
-                floats(cache + 4 * (head // group) * dim),
-                floats(cache + 4 * (kv_heads + head // group) * dim),
-            )
-            highest = np.float32(-np.inf)
-            for key in range(length):
-                dot = splat(0)
-                for at in range(0, dim, LANES):
-                    dot = multiply_add(load(query, at), load(keys, places[key] + at), dot)
-                weights[key] = total(dot) * from_bits(scale)
-                highest = max(highest, weights[key])
-            mass = np.float32(0)
-            for key in range(length):
-                weights[key] = exp(weights[key] - highest)
-                mass += weights[key]
-            for at in range(0, dim, LANES):
-                # Two sums, so that one addition need not wait for the last.
-                even = odd = splat(0)
-                for key in range(0, length - 1, 2):
-                    even = multiply_add(splat(weights[key]), load(values, places[key] + at), even)
-                    odd = multiply_add(splat(weights[key + 1]), load(values, places[key + 1] + at), odd)
-                if length % 2:
-                    even = multiply_add(splat(weights[-1]), load(values, places[-1] + at), even)
-                share = splat(1 / mass if length else 0)
-                store(result, at, multiply_add(even, share, multiply_add(odd, share, splat(0))))
+        first = min(end, max(integers(firsts)[token], end - window))
+        table = integers(tables + 8 * token * table_width)
+        slots = np.empty(end - first, np.int64)
+        for key in range(first, end):
+            slots[key - first] = (table[key // BLOCK_SIZE] * BLOCK_SIZE + key % BLOCK_SIZE) * 2 * kv_heads * dim
+        start, columns = 4 * (token * heads + own[0]) * dim, own // (heads // kv_heads) * dim
+        weights = _scores(floats(queries + start), floats(cache), slots, columns, dim)
+        _softmax(weights, from_bits(scale))
+        _mix(floats(results + start), weights, floats(cache + 4 * kv_heads * dim), slots, columns, dim)

@@ -8,6 +8,7 @@ from numba import carray
 from torch import Tensor
 
 from shardline.models.kernels.cpu.jit import (
+    are_dense,
     as_bits,
     exp,
     floats,
@@ -25,7 +26,7 @@ LARGE = 16384
 
 
 def add_rms_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    if residual is None or residual.shape != x.shape or not (x.is_contiguous() and residual.is_contiguous()):
+    if residual is None or residual.shape != x.shape or not are_dense(x, residual, weight):
         return plain.add_rms_norm(x, residual, weight, eps)
     normed, total, size = torch.empty_like(x), torch.empty_like(x), x.numel()
     pointers = x.data_ptr(), residual.data_ptr(), weight.data_ptr(), normed.data_ptr(), total.data_ptr()
@@ -67,7 +68,7 @@ def _gated_silu(arguments: Any) -> None:
 
 def rotate_and_store(qkv: Tensor, rotation: Rotation, cache: Tensor, slots: Tensor) -> Tensor:
     cos, sin, interleaved = rotation
-    if not (qkv.is_contiguous() and cos.is_contiguous() and sin.is_contiguous()):
+    if not are_dense(qkv, cos, sin, cache):
         return plain.rotate_and_store(qkv, rotation, cache, slots)
     tokens, heads, dim = qkv.shape
     stored = cache.shape[2]

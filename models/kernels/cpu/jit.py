@@ -53,6 +53,14 @@ floats = _pointer_to(types.float32)
 integers = _pointer_to(types.int64)
 
 
+def are_dense(*tensors: torch.Tensor) -> bool:
+    """Whether `floats` reads them rightly."""
+    for tensor in tensors:  # noqa: SIM110 (a generator would double the cost)
+        if tensor.dtype is not torch.float32 or not tensor.is_contiguous():
+            return False
+    return True
+
+
 def as_bits(value: float) -> int:
     """A float, to pass among the integers."""
     return array("i", array("f", [value]).tobytes())[0]

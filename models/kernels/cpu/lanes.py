@@ -69,3 +69,19 @@ def total(_: Any, value: Any) -> Any:
         return builder.call(reduce, [ir.FloatType()(0), value], fastmath=_FAST)
 
     return _instruction(types.float32(_LANES), emit)
+
+
+@intrinsic
+def prefetch(_: Any, pointer: Any, index: Any) -> Any:
+    """Start fetching what `load` will want. Any address is safe."""
+
+    def emit(builder: Any, pointer: Any, index: Any) -> Any:
+        word = ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
+        fetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(
+            fetch, [builder.bitcast(builder.gep(pointer, [index]), cgutils.voidptr_t), word(0), word(3), word(1)]
+        )
+        return index
+
+    return _instruction(types.int64(pointer, types.int64), emit)
