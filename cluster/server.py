@@ -11,11 +11,12 @@ from shardline.cluster.gateway.access import Access
 from shardline.cluster.gateway.admin import Admin
 from shardline.cluster.gateway.card import check_shape
 from shardline.cluster.gateway.directory import Directory
-from shardline.cluster.gateway.gateway import Gateway
 from shardline.cluster.gateway.listener import Listener
 from shardline.cluster.gateway.services import AdminService, InferenceService
 from shardline.cluster.media.cache import MediaCache
 from shardline.cluster.media.pool import MediaPool
+from shardline.cluster.metrics import MeteredGateway, Metrics
+from shardline.cluster.protocols.http import HttpListener
 from shardline.cluster.startup import collector_paused
 from shardline.models.errors import SetupError
 from shardline.models.loading.hub import locate
@@ -28,6 +29,8 @@ class Server:
         self._access = Access(settings)
         self._listener = Listener(settings, config.limits)
         self.address = self._listener.address
+        self._http = None if settings.http_port is None else HttpListener(settings, settings.http_port, config.limits)
+        self.http_url = self._http.url if self._http else None
         self._directory = Directory(self._announce)
         self._is_draining = False
 
@@ -55,10 +58,14 @@ class Server:
             stack.callback(asyncio.create_task(self._directory.follow(controller)).cancel)
             await asyncio.gather(pool.start(), *(self._directory.card(spec.model) for spec in config.models))
 
-            gateway = Gateway(self._directory, MediaCache(pool, config.limits.media_cache_bytes), config)
-            admin = Admin(controller, self._directory)
+            media, admin = MediaCache(pool, config.limits.media_cache_bytes), Admin(controller, self._directory)
+            metrics = Metrics(self._directory, media, admin.status)
+            gateway = MeteredGateway(self._directory, media, config, metrics)
             inference_pb2_grpc.add_InferenceServicer_to_server(InferenceService(gateway, self._access), server)
             admin_pb2_grpc.add_AdminServicer_to_server(AdminService(admin, self._access), server)
+            if self._http:
+                stack.push_async_callback(self._http.stop)
+                await self._http.start(lambda: bool(self._answering()), metrics)
             await self._listener.start(self._answering())
             stack.push_async_callback(self._drain)
             yield

@@ -21,6 +21,7 @@ server_options = group(
     ServerSettings,
     host={"default": ServerSettings.host, "show_default": True},
     port={"type": click.IntRange(0, 65535), "default": ServerSettings.port, "show_default": True},
+    http_port={"type": click.IntRange(0, 65535), "help": "Also serve the OpenAI API, /metrics and /health here."},
     ray_address={"help": "Join this Ray cluster, and start none."},
     no_auth={"is_flag": True, "help": "Listen beyond loopback without API keys."},
     tls_cert={"type": FILE, "help": "The server's certificate chain, as PEM."},
@@ -71,5 +72,7 @@ async def _serve(config: ClusterConfig, settings: ServerSettings) -> None:
             asyncio.get_running_loop().add_signal_handler(stop, serving.cancel)
         for name, cause in (await server.until_ready()).items():
             log.error("%s could not start, and will be tried again. %s", name, cause)
+        if server.http_url:
+            log.info("HTTP is on %s", server.http_url)
         log.info("Serving on %s", server.address)
         await asyncio.Event().wait()

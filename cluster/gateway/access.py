@@ -3,6 +3,8 @@
 import hashlib
 import ipaddress
 import socket
+import ssl
+from pathlib import Path
 
 import grpc
 
@@ -41,13 +43,34 @@ class Access:
 
 
 def server_credentials(settings: ServerSettings) -> grpc.ServerCredentials | None:
+    if not (files := _certificate_and_key(settings)):
+        return None
+    authority = settings.tls_client_ca.read_bytes() if settings.tls_client_ca else None
+    pair = files[1].read_bytes(), files[0].read_bytes()
+    return grpc.ssl_server_credentials([pair], authority, require_client_auth=authority is not None)
+
+
+def tls_context(settings: ServerSettings) -> ssl.SSLContext | None:
+    """The same terms as `server_credentials`, for HTTP."""
+    if not (files := _certificate_and_key(settings)):
+        return None
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.load_cert_chain(*files)
+        if settings.tls_client_ca:
+            context.load_verify_locations(settings.tls_client_ca)
+            context.verify_mode = ssl.CERT_REQUIRED
+    except OSError as error:
+        raise SetupError(f"The TLS files cannot be used for HTTP: {error}.") from None
+    return context
+
+
+def _certificate_and_key(settings: ServerSettings) -> tuple[Path, Path] | None:
     if not (settings.tls_cert or settings.tls_key or settings.tls_client_ca):
         return None
     if not (settings.tls_cert and settings.tls_key):
         raise SetupError("TLS needs both --tls-cert and --tls-key.")
-    authority = settings.tls_client_ca.read_bytes() if settings.tls_client_ca else None
-    pair = settings.tls_key.read_bytes(), settings.tls_cert.read_bytes()
-    return grpc.ssl_server_credentials([pair], authority, require_client_auth=authority is not None)
+    return settings.tls_cert, settings.tls_key
 
 
 def _is_loopback(host: str) -> bool:

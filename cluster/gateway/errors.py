@@ -15,13 +15,19 @@ class Refusal(Exception):
         self.code = code
 
 
+def status_of(error: Exception) -> StatusCode:
+    if isinstance(error, Refusal):
+        return error.code
+    if isinstance(error, InputError):
+        return StatusCode.INVALID_ARGUMENT
+    return StatusCode.FAILED_PRECONDITION if isinstance(error, SetupError) else StatusCode.INTERNAL
+
+
 def as_refusal(error: Exception) -> Refusal:
     if isinstance(error, Refusal):
         return error
-    if isinstance(error, InputError):
-        return Refusal(StatusCode.INVALID_ARGUMENT, str(error))
-    if isinstance(error, SetupError):
-        return Refusal(StatusCode.FAILED_PRECONDITION, str(error))
+    if (code := status_of(error)) != StatusCode.INTERNAL:
+        return Refusal(code, str(error))
     log.error("A request failed unexpectedly.", exc_info=error)
     return Refusal(StatusCode.INTERNAL, "The server failed unexpectedly; its log has the cause.")
 

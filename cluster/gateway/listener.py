@@ -61,19 +61,25 @@ class Listener:
         try:
             credentials = server_credentials(settings)
             # Tried first with a plain socket, because gRPC does not say why it cannot bind.
-            family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
-            socket.create_server((settings.host, settings.port), family=family).close()
+            listening_socket(settings.host, settings.port).close()
             return (
                 self.server.add_secure_port(address, credentials)
                 if credentials
                 else self.server.add_insecure_port(address)
             )
         except OSError as error:
-            raise SetupError(f"Cannot listen on {address}: {str(error).partition(' (while')[0]}.") from None
+            raise SetupError(f"Cannot listen on {address}: {error}.") from None
         except RuntimeError as error:
             if isinstance(error, SetupError):
                 raise
             raise SetupError(f"Cannot listen on {address}; check the TLS certificate and key.") from None
+
+
+def listening_socket(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise SetupError(f"Cannot listen on {bracketed(host)}:{port}: {str(error).partition(' (while')[0]}.") from None
 
 
 def bracketed(host: str) -> str:

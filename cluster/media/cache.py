@@ -12,7 +12,9 @@ from shardline.models.contract.prompt import Item
 
 class MediaCache:
     def __init__(self, pool: MediaPool, most_bytes: int) -> None:
-        self.hits = self.misses = 0
+        self.hits: Counter[str] = Counter()
+        """By checkpoint folder, as are the misses."""
+        self.misses: Counter[str] = Counter()
         self._pool = pool
         self._items: LRUCache[bytes, list[Item]] = LRUCache(most_bytes, _size)
         self._decoding: dict[bytes, asyncio.Task[list[Item]]] = {}
@@ -21,12 +23,12 @@ class MediaCache:
     async def items(self, job: Job) -> list[Item]:
         digest = await asyncio.to_thread(job.digest) if len(job.data) > 2**20 else job.digest()
         if items := self._items.get(digest):
-            self.hits += 1
+            self.hits[job.folder] += 1
             return items
         if digest in self._decoding:
-            self.hits += 1
+            self.hits[job.folder] += 1
         else:
-            self.misses += 1
+            self.misses[job.folder] += 1
             self._decoding[digest] = asyncio.create_task(self._decode(job, digest))
         self._waiters[digest] += 1
         try:

@@ -1,0 +1,1 @@
+"""Other projects' protocols, each a translation onto the gateway's one request path."""
