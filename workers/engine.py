@@ -1,19 +1,27 @@
 """Rank 0's loop: plan a step, send it to the other ranks, run it, and settle its samples."""
 
+import threading
+import time
 from collections import deque
 from collections.abc import Iterable
 
+from cachetools import cached
+
+from shardline.models.registry import load_prompter
 from shardline.workers.execution.sampler import Pending
 from shardline.workers.requests import Output, Request
 from shardline.workers.scheduling.scheduler import Scheduler
 from shardline.workers.shard import Shard
+
+MASK_POLL_SECONDS = 0.0005
 
 
 class Engine:
     def __init__(self, shard: Shard) -> None:
         settings = shard.settings
         self.shard = shard
-        self.scheduler = Scheduler(shard.limits, settings.pp, settings.prefix_cache)
+        tokenizer = cached({}, condition=threading.Condition())(lambda: load_prompter(shard.folder).tokenizer)
+        self.scheduler = Scheduler(shard.limits, settings.pp, settings.prefix_cache, tokenizer)
         self.depth = max(settings.pp, 2 if shard.device.type == "cuda" else 1)
         """Steps in flight: one for each pipeline stage, and on a GPU one to prepare while another runs."""
         self._in_flight: deque[Pending] = deque()
@@ -24,13 +32,18 @@ class Engine:
         return bool(self._in_flight or self.scheduler.running or self.scheduler.waiting)
 
     def step(self) -> list[Output]:
+        if stuck := self.scheduler.end_stuck():
+            return stuck
         if plan := self.scheduler.plan():
             self.shard.team.broadcast(plan)
             pending = self.shard.runner.launch(plan)
             self._in_flight.append(self._last_stage.receive if self._last_stage else pending)
             if len(self._in_flight) < self.depth:
                 return []
-        return self.scheduler.settle(self._in_flight.popleft()()) if self._in_flight else []
+        if self._in_flight:
+            return self.scheduler.settle(self._in_flight.popleft()())
+        time.sleep(MASK_POLL_SECONDS)  # Every request is waiting for its schema.
+        return []
 
     def generate(self, requests: Iterable[Request]) -> dict[int, list[Output]]:
         """Run requests to their end, and return the outputs by request id."""

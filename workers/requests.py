@@ -5,7 +5,8 @@ from typing import Literal, NamedTuple
 
 from shardline.models.contract.prompt import Prompt
 
-Finish = Literal["stop", "length"]
+Finish = Literal["stop", "length", "stuck"]
+"""An output that is "stuck" has no token: its schema could not be followed any further."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +23,8 @@ class Sampling:
     logprobs: int | None = None
     """If set, report each token's log-probability and that many of the likeliest tokens."""
     stop_tokens: frozenset[int] = frozenset()
+    json_schema: str = ""
+    """If set, a stop token comes only after JSON that satisfies it."""
 
     @property
     def is_penalised(self) -> bool:

@@ -8,6 +8,7 @@ from shardline.models.contract.model import Placement
 from shardline.models.loading.hub import locate
 from shardline.models.loading.loader import load_model
 from shardline.models.loading.precision import choose_precision
+from shardline.models.loading.quantized import Scheme, read_scheme
 from shardline.models.parallel.group import Group
 from shardline.models.registry import identify
 from shardline.workers.collectives.distributed import can_be_captured
@@ -15,7 +16,7 @@ from shardline.workers.collectives.team import Team, connect
 from shardline.workers.execution.graphs import CudaRecorder, Recorder
 from shardline.workers.execution.memory import allocate_cache, choose_limits
 from shardline.workers.execution.runner import Runner
-from shardline.workers.settings import EngineSettings
+from shardline.workers.settings import EngineSettings, Quantize
 
 
 class Shard:
@@ -27,16 +28,17 @@ class Shard:
         if device.type == "cuda":
             device = torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
             _set_up_gpu(device)
-        precision = choose_precision(settings.dtype, device, settings.quantize)
         self.settings, self.team, self.device = settings, team, device
-        folder = locate(settings.model, weights=not settings.random_weights)
+        self.folder = folder = locate(settings.model, weights=not settings.random_weights)
+        config = identify(folder)[1]
+        precision = choose_precision(settings.dtype, device, choose_quantize(settings, read_scheme(folder), device))
         group, pipe = connect(team, settings.tp, node, device)
         tower_group = group if settings.encoder_parallel == "tensor" else Group()
         placement = Placement(group, tower_group, team.rank // settings.tp, settings.pp)
         self.model = load_model(folder, placement, device, precision, settings.random_weights)
 
         like = torch.empty(0, dtype=precision.dtype, device=device)
-        self.limits = choose_limits(settings, identify(folder)[1], self.model, like, team)
+        self.limits = choose_limits(settings, config, self.model, like, team)
         cache = allocate_cache(self.model.cache_spec, self.limits.blocks, like)
         if device.type == "cuda" and settings.cuda_graphs and can_be_captured(group):
             record = record or CudaRecorder()
@@ -52,6 +54,13 @@ class Shard:
             pending = self.runner.launch(plan)
             if reports:
                 leader.send(pending())
+
+
+def choose_quantize(settings: EngineSettings, scheme: Scheme | None, device: torch.device) -> Quantize | None:
+    """An FP8 checkpoint stays 8-bit on a GPU that multiplies in FP8, unless the settings name a format."""
+    if settings.quantize or settings.dtype != "auto" or not scheme or not scheme.is_fp8 or device.type != "cuda":
+        return settings.quantize
+    return "fp8" if torch.cuda.get_device_capability(device) >= (8, 9) else None
 
 
 def _set_up_gpu(device: torch.device) -> None:

@@ -10,7 +10,7 @@ from shardline.cluster.gateway.directory import Directory, Served
 from shardline.cluster.gateway.errors import quoted
 from shardline.cluster.gateway.intake import Intake
 from shardline.cluster.gateway.text import TextStream
-from shardline.cluster.gateway.validation import check_messages, read_options, read_sampling
+from shardline.cluster.gateway.validation import check_messages, read_options, read_sampling, with_schema
 from shardline.cluster.media.cache import MediaCache
 from shardline.models.contract.prompt import Item, Message
 from shardline.models.errors import InputError
@@ -33,6 +33,7 @@ class Gateway:
             card = await asyncio.shield(served.card)
             check_messages(request.messages, card, self.config.limits)
             sampling = read_sampling(request.sampling, card, self.config.limits)
+            sampling = await with_schema(sampling, request.sampling, card)
             intake = Intake(self.media, self.config, card, read_options(request.media_options, card), tenant)
             messages = await intake.messages(request.messages)
             async with aclosing(_answer(served, card, messages, sampling, request.sampling.stop, tenant)) as deltas:
@@ -45,6 +46,8 @@ class Gateway:
             card.prompter.check_counts(["audio"])
             languages = (_language(getattr(request, field), field) for field in ("language", "target_language"))
             instruction = card.prompter.transcription(*languages)
+            if request.sampling.json_schema:
+                raise InputError("sampling.json_schema does not apply to a transcription.")
             asked = pb.Sampling(temperature=0, max_tokens=CLIP_TOKENS)
             asked.MergeFrom(request.sampling)
             sampling = read_sampling(asked, card, self.config.limits)
@@ -97,6 +100,10 @@ async def _answer(
         async for outputs in stream:
             delta = pb.GenerateResponse()
             for _, token, logprobs, finish, cached_tokens in outputs:
+                if finish == "stuck":
+                    raise InputError(
+                        f"sampling.json_schema is too complex to follow, or allows nothing, after {count} tokens."
+                    )
                 count, cached = count + 1, cached_tokens if cached is None else cached
                 delta.token_ids.append(token)
                 delta.text += text.push(None if finish == "stop" else token, is_last=bool(finish))

@@ -1,8 +1,10 @@
 """Checks a request's fields, and names the one that is wrong."""
 
+import asyncio
 import math
 import secrets
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from google.protobuf.message import Message
@@ -12,6 +14,7 @@ from shardline.cluster.gateway.card import Card
 from shardline.cluster.gateway.errors import quoted
 from shardline.models.errors import InputError
 from shardline.protos import inference_pb2 as pb
+from shardline.workers import grammar
 from shardline.workers.requests import Sampling
 
 ROLES = ("system", "user", "assistant")
@@ -37,8 +40,6 @@ CHARACTERS_PER_TOKEN = 64
 
 
 def read_sampling(sampling: pb.Sampling, card: Card, limits: RequestLimits) -> Sampling:
-    if sampling.json_schema:
-        raise InputError("sampling.json_schema is not supported.")
     if len(sampling.stop) > limits.stop_strings:
         raise InputError(f"sampling.stop has {len(sampling.stop)} strings; the limit is {limits.stop_strings}.")
     if any(not 0 < len(stop) <= limits.stop_string_length for stop in sampling.stop):
@@ -52,6 +53,20 @@ def read_sampling(sampling: pb.Sampling, card: Card, limits: RequestLimits) -> S
     if values["temperature"] < COLDEST or values.get("top_p") == 0:
         values["temperature"] = 0
     return Sampling(**values, stop_tokens=frozenset() if sampling.ignore_eos else card.stop_tokens)
+
+
+async def with_schema(sampling: Sampling, asked: pb.Sampling, card: Card) -> Sampling:
+    """Add the request's schema, if it has one, once it has compiled here as it will on the replica."""
+    if not asked.json_schema:
+        return sampling
+    if asked.stop or asked.ignore_eos:
+        field = "stop" if asked.stop else "ignore_eos"
+        raise InputError(
+            f"sampling.{field} cannot be combined with sampling.json_schema, which decides where the answer ends."
+        )
+    arguments = asked.json_schema, card.prompter.tokenizer, sampling.stop_tokens
+    await asyncio.wrap_future(grammar.background.submit(grammar.compile_schema, *arguments))
+    return replace(sampling, json_schema=asked.json_schema)
 
 
 def read_options(options: pb.MediaOptions, card: Card) -> dict[str, Any]:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from shardline.models.contract.model import Model, Placement
-from shardline.models.errors import SetupError
 from shardline.models.loading.building import Derived, building
 from shardline.models.loading.precision import Precision
+from shardline.models.loading.quantized import read_scheme
 from shardline.models.loading.weights import Checkpoint, RandomWeights, Weights
 from shardline.models.parallel.layers import Cut, Linear, Sharded
 from shardline.models.registry import Family, identify
@@ -20,15 +20,14 @@ def load_model(
     folder: Path, placement: Placement, device: torch.device, precision: Precision, random_weights: bool = False
 ) -> Model:
     family, config = identify(folder)
-    if scheme := getattr(config, "quantization_config", None):
-        raise SetupError(f"Checkpoints quantized with {scheme.get('quant_method')!r} are not supported.")
+    scheme = read_scheme(folder)
     model = build(family, config, placement, precision.dtype)
     weights: Weights
     if random_weights:
         weights = RandomWeights(device)
     else:
         whole = model if placement.stages == 1 else build(family, config, Placement(), precision.dtype)
-        weights = Checkpoint(folder, model, tensor_shapes(whole))
+        weights = Checkpoint(folder, model, tensor_shapes(whole), scheme)
     for path, module in model.named_modules():
         for name, empty, cuts in _needs(path, module):
             slices = [weights.read(cut).to(device, empty.dtype, copy=True) for cut in cuts]

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from shardline.models.contract.model import Model
 from shardline.models.errors import SetupError
+from shardline.models.loading.quantized import ACTIVATION_SCALES, EIGHT_BIT, Scheme, restore
 from shardline.models.parallel.layers import Cut
 
 
@@ -21,26 +22,40 @@ class Weights(Protocol):
     def read(self, cut: Cut) -> Tensor: ...
 
 
+class Entry(NamedTuple):
+    path: Path
+    shape: tuple[int, ...]
+    dtype: str
+
+
 class Checkpoint:
     """The tensors in a folder, under the model's names for them."""
 
-    def __init__(self, folder: Path, model: Model, shapes: Mapping[str, tuple[int, ...]]) -> None:
+    def __init__(
+        self, folder: Path, model: Model, shapes: Mapping[str, tuple[int, ...]], scheme: Scheme | None = None
+    ) -> None:
         """`shapes` is what the whole model reads, on all its stages. The checkpoint must hold exactly that."""
         self._places: dict[str, tuple[Path, str]] = {}
-        headers = {path: _header(path) for path in _files(folder)}
-        found = {model.rename(stored): shape for header in headers.values() for stored, shape in header.items()}
+        self._scales: dict[str, tuple[Path, tuple[int, int]]] = {}
+        entries = {stored: entry for path in _files(folder) for stored, entry in _header(path).items()}
+        if scheme:
+            entries = self._set_scales_aside(entries, scheme)
+        found = {model.rename(stored): entry.shape for stored, entry in entries.items()}
         # transformers 5 saves stacked experts transposed. A square stack cannot show that, so all of them go together.
         stacks = {name: (s[0], s[2], s[1]) for name, s in shapes.items() if ".experts." in name and len(s) == 3}
         self._transposed = stacks if all(found.get(name) == shape for name, shape in stacks.items()) else {}
-        for path, header in headers.items():
-            for stored, shape in header.items():
-                if (name := model.rename(stored)) is None:
-                    continue
-                if name not in shapes:
-                    raise SetupError(f"The checkpoint's tensor {stored} is not part of this model.")
-                if shape != shapes[name] and name not in self._transposed:
-                    raise SetupError(f"The tensor {stored} has shape {shape}, but the config implies {shapes[name]}.")
-                self._places[name] = path, stored
+        for stored, (path, shape, dtype) in entries.items():
+            if (name := model.rename(stored)) is None:
+                continue
+            if name not in shapes:
+                raise SetupError(f"The checkpoint's tensor {stored} is not part of this model.")
+            if shape != shapes[name] and name not in self._transposed:
+                raise SetupError(f"The tensor {stored} has shape {shape}, but the config implies {shapes[name]}.")
+            if dtype.startswith(("F8", "I8", "U8")) and stored not in self._scales:
+                raise SetupError(
+                    f"The tensor {stored} is {dtype}, but has no scales of a scheme that the config names."
+                )
+            self._places[name] = path, stored
         for name, stand_in in model.tied.items():
             if stand_in in self._places:
                 self._places.setdefault(name, self._places[stand_in])
@@ -50,7 +65,20 @@ class Checkpoint:
     def read(self, cut: Cut) -> Tensor:
         if cut.name in self._transposed:
             return self._slice(replace(cut, dim=(0, 2, 1)[cut.dim])).mT
-        return self._slice(cut)
+        values, stored = self._slice(cut), self._places[cut.name][1]
+        if stored not in self._scales:
+            return values
+        path, tile = self._scales[stored]
+        with safe_open(path, "pt") as file:
+            return restore(values, file.get_tensor(f"{stored}_scale"), tile, cut)
+
+    def _set_scales_aside(self, entries: dict[str, Entry], scheme: Scheme) -> dict[str, Entry]:
+        """Note each 8-bit weight's scales, and return the entries that are not scales."""
+        rest = {stored: entry for stored, entry in entries.items() if not stored.endswith(ACTIVATION_SCALES)}
+        for stored, entry in entries.items():
+            if entry.dtype in EIGHT_BIT and (scales := rest.pop(f"{stored}_scale", None)):
+                self._scales[stored] = scales.path, scheme.tile(stored, entry.shape, scales.shape)
+        return rest
 
     def _slice(self, cut: Cut) -> Tensor:
         path, stored = self._places[cut.name]
@@ -87,9 +115,10 @@ def _files(folder: Path) -> list[Path]:
     raise SetupError(f"{folder} has no model.safetensors or index of them; pickled weights are never loaded.")
 
 
-def _header(path: Path) -> dict[str, tuple[int, ...]]:
+def _header(path: Path) -> dict[str, Entry]:
     try:
         with safe_open(path, "pt") as file:
-            return {name: tuple(file.get_slice(name).get_shape()) for name in file.offset_keys()}
+            slices = {name: file.get_slice(name) for name in file.offset_keys()}
+            return {name: Entry(path, tuple(each.get_shape()), each.get_dtype()) for name, each in slices.items()}
     except (OSError, SafetensorError) as error:
         raise SetupError(f"{path} is not a readable safetensors file: {error}.") from None

@@ -61,7 +61,7 @@ class Runner:
         if len(step.sampled) < len(hidden):
             hidden = hidden[upload_all([step.sampled], self._device)[0] if sampled is None else sampled]
         rows, positions = step.rows[step.sampled].tolist(), (step.offsets[step.sampled] + 1).tolist()
-        return self._sampler.sample(model.logits(hidden), rows, positions)
+        return self._sampler.sample(model.logits(hidden), rows, positions, plan.masks)
 
     def _batch(self, step: StepArrays, media: Tensor | None) -> tuple[Batch, Tensor]:
         """The step on the device, and the tokens whose logits are wanted."""

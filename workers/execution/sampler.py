@@ -1,7 +1,7 @@
 """Chooses tokens from (seed, position, logits) alone, so that any replica can continue any stream."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -38,12 +38,16 @@ class Sampler:
         """Fill in the tokens that the scheduler has not seen yet."""
         return torch.where(token_ids == IN_FLIGHT, self.history[rows, offsets], token_ids)
 
-    def sample(self, logits: Tensor, rows: list[int], positions: list[int]) -> Pending:
-        """`positions` are those of the tokens to choose."""
+    def sample(
+        self, logits: Tensor, rows: list[int], positions: list[int], masks: Mapping[int, bytes] | None = None
+    ) -> Pending:
+        """`positions` are those of the tokens to choose. `masks` are the plan's."""
         settings = [self._sampling[row] for row in rows]
         raw = logits = logits.float()
         if penalised := [index for index, each in enumerate(settings) if each.is_penalised]:
             logits = self._penalise(logits, penalised, [rows[i] for i in penalised], [positions[i] for i in penalised])
+        if masks:
+            logits = self._restrict(logits, [rows.index(row) for row in masks], list(masks.values()))
         arrays = _draw_arguments(settings, positions) if any(each.temperature for each in settings) else []
         places, *arguments = upload_all([np.array([rows, positions], np.int64), *arrays], self._device)
         tokens = kernels.sample(logits, *arguments) if arguments else _argmax(logits)
@@ -77,6 +81,16 @@ class Sampler:
         x = logits[index]
         x = torch.where(seen, torch.where(x > 0, x / repetition, x * repetition), x)
         return logits.index_copy(0, index, x - frequency * counts - presence * (counts > 0))
+
+    def _restrict(self, logits: Tensor, which: list[int], masks: list[bytes]) -> Tensor:
+        # A model may have more logits than its tokenizer has tokens, or fewer.
+        vocabulary = logits.shape[1]
+        width = -(-vocabulary // 8)
+        packed = self._upload([np.frombuffer(mask[:width].ljust(width, b"\0"), np.uint8) for mask in masks], np.uint8)
+        shifts = torch.arange(8, dtype=torch.uint8, device=self._device)
+        allowed = (packed[:, :, None] >> shifts).bitwise_and_(1).flatten(1)[:, :vocabulary]
+        index = self._upload(which, np.int64)
+        return logits.index_copy(0, index, logits[index].where(allowed.view(torch.bool), -torch.inf))
 
     def _upload(self, values: Any, dtype: type[np.generic]) -> Tensor:
         return upload(np.array(values, dtype), self._device)

@@ -38,5 +38,7 @@ class Plan:
     encode: dict[bytes, Piece] = field(default_factory=dict)
     chunks: list[Chunk] = field(default_factory=list)
     """Single tokens first, each group by rising length, which is the order that attention wants."""
+    masks: dict[int, bytes] = field(default_factory=dict)
+    """For the rows that sample under a schema, a bit for each token that they may choose."""
     forget: list[bytes] = field(default_factory=list)
     """Encoded pieces to drop after this step."""

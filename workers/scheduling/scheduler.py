@@ -1,9 +1,12 @@
 """Continuous batching: one token budget a step, first come first served, preemption by recompute."""
 
 from collections import deque
+from collections.abc import Callable
+from typing import Any
 
 from shardline.models.contract.blocks import BLOCK_SIZE, blocks_for
 from shardline.models.errors import InputError
+from shardline.workers.grammar import Constraint
 from shardline.workers.requests import Output, Request, Sample
 from shardline.workers.scheduling.blocks import BlockPool
 from shardline.workers.scheduling.media import MediaLedger
@@ -15,7 +18,10 @@ from shardline.workers.settings import Limits
 class Scheduler:
     """Call `settle` once for each plan, in order. Several plans may be in flight."""
 
-    def __init__(self, limits: Limits, stages: int = 1, prefix_cache: bool = True) -> None:
+    def __init__(
+        self, limits: Limits, stages: int = 1, prefix_cache: bool = True, tokenizer: Callable[[], Any] = lambda: None
+    ) -> None:
+        """`tokenizer` is called, on another thread, for requests that have a schema."""
         self.limits = limits
         self.pool = BlockPool(limits.blocks)
         self.waiting: deque[Sequence] = deque()
@@ -25,6 +31,8 @@ class Scheduler:
         self._prefix_cache = prefix_cache
         self._media = MediaLedger(limits.step_patches, limits.media_rows)
         self._live: dict[int, Sequence] = {}
+        self._tokenizer = tokenizer
+        self._constraints: dict[int, Constraint] = {}
         self._free_rows = list(reversed(range(limits.batch)))
         self._sampling: deque[list[Sequence]] = deque()
 
@@ -35,13 +43,24 @@ class Scheduler:
         sequence = Sequence(request, context)
         self._live[request.id] = sequence
         self.waiting.append(sequence)
+        if request.sampling.json_schema:
+            self._constraints[request.id] = Constraint(request, self._tokenizer)
 
     def cancel(self, request_id: int) -> None:
+        if constraint := self._constraints.pop(request_id, None):
+            constraint.cancel()
         if sequence := self._live.pop(request_id, None):
             if sequence.row < 0:
                 self.waiting.remove(sequence)
             else:
                 self._evict(sequence)
+
+    def end_stuck(self) -> list[Output]:
+        """End the requests whose schemas allow no next token."""
+        stuck = [request_id for request_id, each in self._constraints.items() if each.is_ready and not each.mask]
+        for request_id in stuck:
+            self.cancel(request_id)
+        return [Output(request_id, -1, None, "stuck", 0) for request_id in stuck]
 
     def plan(self) -> Plan | None:
         plan, chunks = Plan(), list[tuple[Chunk, Sequence]]()
@@ -54,10 +73,15 @@ class Scheduler:
                 break
             sequence = self.running[index]
             index += 1
+            constraint = self._constraints.get(sequence.request.id)
+            if constraint and (sequence.in_flight or not constraint.is_ready or not constraint.mask):
+                continue  # Its next mask depends on the token in flight.
             # Each later request keeps a token of the budget, so that a long prompt does not stall their streams.
             if chunk := self._advance(sequence, max(1, budget - (len(self.running) - index)), plan):
                 chunks.append((chunk, sequence))
                 budget -= len(chunk.token_ids)
+                if constraint and chunk.samples:
+                    plan.masks[chunk.row] = constraint.mask
             elif sequence.row < 0 or (index == len(self.running) and sequence.scheduled < len(sequence.tokens)):
                 break  # Out of blocks or of encoder budget, so admitting more would gain nothing.
         if not chunks:
@@ -81,6 +105,8 @@ class Scheduler:
             outputs.append(Output(request_id, token, logprobs, finish, sequence.cached_tokens or 0))
             if finish:
                 self.cancel(request_id)
+            elif constraint := self._constraints.get(request_id):
+                constraint.advance(token)
         return outputs
 
     def _admit(self) -> bool:
