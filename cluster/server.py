@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, closing
 
 from shardline.cluster.config import ClusterConfig, ServerSettings
 from shardline.cluster.control.controller import find_controller
@@ -17,6 +17,9 @@ from shardline.cluster.media.cache import MediaCache
 from shardline.cluster.media.pool import MediaPool
 from shardline.cluster.metrics import MeteredGateway, Metrics
 from shardline.cluster.protocols.http import HttpListener
+from shardline.cluster.protocols.kserve import KServeService
+from shardline.cluster.protocols.openai import OpenAiApi
+from shardline.cluster.protocols.readers import Readers
 from shardline.cluster.startup import collector_paused
 from shardline.models.errors import SetupError
 from shardline.models.loading.hub import locate
@@ -63,9 +66,11 @@ class Server:
             gateway = MeteredGateway(self._directory, media, config, metrics)
             inference_pb2_grpc.add_InferenceServicer_to_server(InferenceService(gateway, self._access), server)
             admin_pb2_grpc.add_AdminServicer_to_server(AdminService(admin, self._access), server)
+            KServeService(gateway, self._access, self._is_ready).add_to(server)
             if self._http:
+                readers = stack.enter_context(closing(Readers()))
                 stack.push_async_callback(self._http.stop)
-                await self._http.start(lambda: bool(self._answering()), metrics)
+                await self._http.start(self._is_ready, metrics, OpenAiApi(gateway, self._access, readers).routes())
             await self._listener.start(self._answering())
             stack.push_async_callback(self._drain)
             yield
@@ -85,6 +90,9 @@ class Server:
 
     def _answering(self) -> set[str]:
         return {name for name, each in self._directory.models.items() if each.would_answer and not self._is_draining}
+
+    def _is_ready(self) -> bool:
+        return bool(self._answering())
 
     def _announce(self) -> None:
         self._listener.announce(self._answering())

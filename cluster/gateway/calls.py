@@ -1,39 +1,57 @@
-"""What every gRPC call has in common: an id, a key, a log line, and a status in place of an exception."""
+"""What every call has in common: an id, a key, a log line, and a status in place of an exception."""
 
 import asyncio
 import logging
 import secrets
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any
 
 import grpc
 
-from shardline.cluster.gateway.errors import as_refusal
+from shardline.cluster.gateway.errors import Refusal, as_refusal
 
 log = logging.getLogger("shardline.requests")
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
 
-@asynccontextmanager
-async def call(context: Context, method: str) -> AsyncIterator[str]:
-    """Yields the caller's `authorization`."""
-    request_id, began, outcome = secrets.token_hex(8), time.monotonic(), "OK"
-    identity = (("x-request-id", request_id),)
-    context.set_trailing_metadata(identity)
+REQUEST_ID = "x-request-id"
+
+
+def new_request_id() -> str:
+    return secrets.token_hex(8)
+
+
+@contextmanager
+def logged(request_id: str, method: str) -> Iterator[None]:
+    """Any failure inside leaves as a Refusal."""
+    began, outcome = time.monotonic(), "OK"
     try:
-        yield next((str(value) for key, value in context.invocation_metadata() or () if key == "authorization"), "")
+        yield
     except (asyncio.CancelledError, GeneratorExit):
         outcome = "CANCELLED"
         raise
     except Exception as error:
         refusal = as_refusal(error)
         outcome = refusal.code.name
-        await context.abort(refusal.code, str(refusal)[:2000], identity)
+        raise refusal from None
     finally:
         log.info("%s %s %s %.3f s", request_id, method, outcome, time.monotonic() - began)
+
+
+@asynccontextmanager
+async def call(context: Context, method: str) -> AsyncIterator[str]:
+    """A gRPC call. Yields the caller's `authorization`."""
+    request_id = new_request_id()
+    identity = ((REQUEST_ID, request_id),)
+    context.set_trailing_metadata(identity)
+    try:
+        with logged(request_id, method):
+            yield next((str(value) for key, value in context.invocation_metadata() or () if key == "authorization"), "")
+    except Refusal as refusal:
+        await context.abort(refusal.code, str(refusal)[:2000], identity)
 
 
 async def write(context: Context, message: Any) -> None:

@@ -4,7 +4,6 @@ import socket
 from collections.abc import Callable, Iterable
 
 from aiohttp import web
-from aiohttp.typedefs import Middleware
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from shardline.cluster.config import RequestLimits, ServerSettings
@@ -21,20 +20,14 @@ class HttpListener:
         self._runner: web.AppRunner | None = None
         self.url = f"{'https' if self._tls else 'http'}://{bracketed(settings.host)}:{self._socket.getsockname()[1]}"
 
-    async def start(
-        self,
-        is_ready: Callable[[], bool],
-        metrics: Metrics,
-        routes: Iterable[web.RouteDef] = (),
-        middlewares: Iterable[Middleware] = (),
-    ) -> None:
+    async def start(self, is_ready: Callable[[], bool], metrics: Metrics, routes: Iterable[web.RouteDef]) -> None:
         async def health(_: web.Request) -> web.Response:
             return web.Response(text="SERVING\n") if is_ready() else web.Response(text="NOT_SERVING\n", status=503)
 
         async def scrape(_: web.Request) -> web.Response:
             return web.Response(body=await metrics.scrape(), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
-        app = web.Application(client_max_size=self._limits.request_bytes, middlewares=middlewares)
+        app = web.Application(client_max_size=self._limits.request_bytes)
         app.add_routes([web.get("/health", health), web.get("/metrics", scrape), *routes])
         self._runner = web.AppRunner(
             app,
