@@ -2,6 +2,8 @@
 
 import json
 import logging
+import subprocess
+import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -9,6 +11,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from shardline.models.errors import InputError
+from shardline.workers import grammar_trial
 from shardline.workers.requests import Request
 
 if TYPE_CHECKING:
@@ -26,21 +29,35 @@ background = ThreadPoolExecutor(2, "grammar")
 """Schemas have threads of their own, so that slow ones hold up no other work."""
 
 
+def check_schema(schema: str, tokenizer: Any, stop_tokens: frozenset[int]) -> None:
+    """Refuse a schema that cannot be used. A client's schema passes this before any engine sees it."""
+    command = [sys.executable, "-P", grammar_trial.__file__]
+    trial = subprocess.run(command, input=_grammar(schema), capture_output=True, text=True)
+    if trial.returncode < 0:
+        limits = f"{grammar_trial.CPU_SECONDS} s or {grammar_trial.MEMORY_BYTES >> 20} MiB"
+        raise InputError(f"sampling.json_schema is too large: compiling it takes more than {limits}.")
+    if trial.returncode:
+        raise RuntimeError(f"A schema's trial did not run: {trial.stderr}")
+    compile_schema(schema, tokenizer, stop_tokens)
+
+
 def compile_schema(schema: str, tokenizer: Any, stop_tokens: frozenset[int]) -> "LLMatcher":
     """A matcher at the start of an answer. This may be slow, but leaves the GIL free."""
     from llguidance import LLMatcher, LLParserLimits
 
-    grammar = LLMatcher.grammar_from_json_schema(json.dumps(_parse(schema) | {"x-guidance": LAYOUT}))
     limits = LLParserLimits(verbose_errors=False)
-    matcher = LLMatcher(_vocabulary(tokenizer, stop_tokens), grammar, log_level=0, limits=limits)
+    matcher = LLMatcher(_vocabulary(tokenizer, stop_tokens), _grammar(schema), log_level=0, limits=limits)
     matcher.compute_bitmask()  # Some limits are met only here.
     if problems := [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings():
-        cause = " ".join(problems[0].split())[:300].encode("unicode_escape").decode()
+        cause = problems[0].replace("<non-verbose/>", "").replace("NoExtensionBias", "no answer satisfies it")
+        cause = " ".join(cause.split())[:300].encode("unicode_escape").decode()
         raise InputError(f"sampling.json_schema cannot be used: {cause}.")
     return matcher
 
 
-def _parse(schema: str) -> dict[str, Any]:
+def _grammar(schema: str) -> str:
+    from llguidance import grammar_from
+
     if len(schema) > SCHEMA_CHARACTERS:
         raise InputError(f"sampling.json_schema has {len(schema)} characters; the limit is {SCHEMA_CHARACTERS}.")
     try:
@@ -51,7 +68,7 @@ def _parse(schema: str) -> dict[str, Any]:
         raise InputError(f"sampling.json_schema is not valid JSON: {error}.") from None
     if not isinstance(parsed, dict):
         raise InputError("sampling.json_schema must be a JSON object.")
-    return parsed
+    return grammar_from("json_schema", json.dumps(parsed | {"x-guidance": LAYOUT}))
 
 
 @lru_cache(8)

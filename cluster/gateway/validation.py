@@ -5,8 +5,10 @@ import math
 import secrets
 from collections.abc import Iterable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+from cachetools import LRUCache
 from google.protobuf.message import Message
 
 from shardline.cluster.config import RequestLimits
@@ -38,6 +40,8 @@ COLDEST = 1e-5
 CHARACTERS_PER_TOKEN = 64
 """More than any text averages, so a longer one is refused without tokenizing it."""
 
+_good_schemas: LRUCache[tuple[Path, str], bool] = LRUCache(256)
+
 
 def read_sampling(sampling: pb.Sampling, card: Card, limits: RequestLimits) -> Sampling:
     if len(sampling.stop) > limits.stop_strings:
@@ -64,8 +68,10 @@ async def with_schema(sampling: Sampling, asked: pb.Sampling, card: Card) -> Sam
         raise InputError(
             f"sampling.{field} cannot be combined with sampling.json_schema, which decides where the answer ends."
         )
-    arguments = asked.json_schema, card.prompter.tokenizer, sampling.stop_tokens
-    await asyncio.wrap_future(grammar.background.submit(grammar.compile_schema, *arguments))
+    if not _good_schemas.get(key := (card.folder, asked.json_schema)):
+        arguments = asked.json_schema, card.prompter.tokenizer, sampling.stop_tokens
+        await asyncio.wrap_future(grammar.background.submit(grammar.check_schema, *arguments))
+        _good_schemas[key] = True
     return replace(sampling, json_schema=asked.json_schema)
 
 

@@ -1,5 +1,6 @@
 """Answers under a JSON Schema, judged by jsonschema."""
 
+import asyncio
 import json
 import threading
 from dataclasses import replace
@@ -8,7 +9,9 @@ import jsonschema
 import pytest
 
 from shardline.cluster.gateway.card import read_card
+from shardline.cluster.gateway.validation import with_schema
 from shardline.models.errors import InputError
+from shardline.protos import inference_pb2 as pb
 from shardline.workers import grammar
 from shardline.workers.local import local_engine
 from shardline.workers.requests import Request, Sampling
@@ -75,13 +78,11 @@ def test_every_familys_tokenizer(tiny, family):
         asker.valid_answers(engine, [asker.request(number) for number in range(4)])
 
 
-@pytest.mark.parametrize(
-    ("settings", "depth"), [({}, 2), ({"tp": 2}, 2), ({"pp": 2}, 2), ({"cache_tokens": 256, "step_tokens": 16}, 2)]
-)
-def test_answers_are_the_same_in_flight_sharded_and_preempted(asker, engine, settings, depth):
+@pytest.mark.parametrize("settings", [{}, {"tp": 2}, {"pp": 2}, {"cache_tokens": 256, "step_tokens": 16}])
+def test_answers_are_the_same_in_flight_sharded_and_preempted(asker, engine, settings):
     requests = [*map(asker.request, range(10)), Request(10, asker.prompt, PLAIN)]
     with asker.start(**settings) as other:
-        other.depth = depth
+        other.depth = 2
         answers = asker.valid_answers(other, requests)
         assert bool(other.scheduler.preemptions) == ("cache_tokens" in settings)
     assert answers == asker.valid_answers(engine, requests)
@@ -127,6 +128,13 @@ def test_a_request_that_cannot_go_on_ends_alone(asker, engine):
     assert engine.scheduler.pool.free == engine.scheduler.pool.capacity
 
 
+def branching(levels):
+    """A type beside each reference makes llguidance expand it."""
+    children = [{"$ref": f"#/$defs/{n + 1}", "type": "object"} for n in range(levels)]
+    nodes = {str(n): {"properties": {"a": child, "b": child}} for n, child in enumerate(children)}
+    return {"$ref": "#/$defs/0", "$defs": nodes | {str(levels): {}}}
+
+
 def doubling(levels):
     choices = [{"anyOf": [{"required": [f"a{n}"]}, {"required": [f"b{n}"]}]} for n in range(levels)]
     return {"type": "object", "allOf": choices}
@@ -147,11 +155,27 @@ def doubling(levels):
         ({"type": "integer", "minimum": 2, "maximum": 1}, "Unsatisfiable"),
         ({"$ref": "#/$defs/absent"}, "absent"),
         ({"$ref": "other.json"}, "other.json"),
+        ({"$ref": "#"}, "no answer satisfies it"),
         (doubling(40), "too large"),
+        (branching(60), "compiling it takes more than 2 s"),
     ],
     ids=lambda value: str(value)[:24],
 )
 def test_a_bad_schema_is_refused_with_its_cause(asker, schema, words):
     text = schema if isinstance(schema, str) else json.dumps(schema)
     with pytest.raises(InputError, match=words):
-        grammar.compile_schema(text, asker.card.prompter.tokenizer, asker.card.stop_tokens)
+        grammar.check_schema(text, asker.card.prompter.tokenizer, asker.card.stop_tokens)
+
+
+def test_the_gateway_checks_a_schema_once_and_off_its_loop(asker, monkeypatch):
+    def read(**fields):
+        return asyncio.run(with_schema(PLAIN, pb.Sampling(json_schema='{"const": 7}', **fields), asker.card))
+
+    threads = []
+    monkeypatch.setattr(grammar, "check_schema", lambda *_: threads.append(threading.current_thread()))
+    assert read() == read() == replace(PLAIN, json_schema='{"const": 7}')
+    assert len(threads) == 1
+    assert threads[0] is not threading.current_thread()
+    for field, value in {"stop": ["}"], "ignore_eos": True}.items():
+        with pytest.raises(InputError, match=f"sampling.{field} cannot be combined"):
+            read(**{field: value})
