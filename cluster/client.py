@@ -101,7 +101,14 @@ class Client(_Connection):
         with self._errors():
             return self._admin.LoadModel(request, **self._call)
 
+    def load_adapter(self, name: str, folder: Path | str, *, model: str = "") -> admin_pb2.ModelStatus:
+        """Add a LoRA adapter to a served model, or replace the one of that name. The folder is the server's."""
+        request = admin_pb2.LoadModelRequest(model=str(folder), name=name, adapter_of=model)
+        with self._errors():
+            return self._admin.LoadModel(request, **self._call)
+
     def unload(self, model: str) -> None:
+        """Takes the name of a model or of an adapter."""
         with self._errors():
             self._admin.UnloadModel(admin_pb2.UnloadModelRequest(model=model), **self._call)
 

@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, get_args, get_origin
 
 from shardline.cluster.media.limits import MediaLimits
+from shardline.models.adapters.files import read_files
+from shardline.models.contract.prompt import Adapter
 from shardline.models.errors import SetupError
 from shardline.workers.settings import EngineSettings
 
@@ -30,6 +32,10 @@ class ModelSpec(EngineSettings):
     device: Literal["auto", "cuda", "cpu"] = "auto"
     cores_per_rank: int | None = None
     """Cores that each CPU rank reserves. Without it, ranks share their node's cores."""
+    lora: dict[str, str] = field(default_factory=dict)
+    """The folders of LoRA adapters, by the names that requests call them."""
+    lora_digests: dict[str, str] = field(default_factory=dict)
+    """What each adapter's files held when it was declared. `anchored` fills in those that are missing."""
 
     def __post_init__(self) -> None:
         for key in [*COUNTS.split(), "requests_per_replica"]:
@@ -46,6 +52,20 @@ class ModelSpec(EngineSettings):
                 raise SetupError(f"{each.name} must be one of {', '.join(get_args(each.type))}.")
         if not self.name:
             object.__setattr__(self, "name", self.model)
+        if not all(self.lora) or self.name in self.lora:
+            raise SetupError(f"Each adapter of {self.name!r} needs a name of its own.")
+
+    @property
+    def names(self) -> list[str]:
+        """All that a request may call it."""
+        return [self.name, *self.lora]
+
+    def adapter(self, name: str) -> Adapter | None:
+        return Adapter(self.lora[name], self.lora_digests.get(name, "")) if name in self.lora else None
+
+    def without_adapter(self, name: str) -> "ModelSpec":
+        lora = {other: folder for other, folder in self.lora.items() if other != name}
+        return replace(self, lora=lora, lora_digests={other: self.lora_digests[other] for other in lora})
 
     @property
     def shape(self) -> tuple[Any, ...]:
@@ -53,9 +73,12 @@ class ModelSpec(EngineSettings):
         return (*(getattr(self, each.name) for each in fields(EngineSettings)), self.device, self.cores_per_rank)
 
     def anchored(self, base: Path = Path()) -> "ModelSpec":
-        """With a relative folder made absolute, since workers run in other directories."""
+        """With relative folders made absolute, since workers run in other directories, and with adapters' digests."""
         folder = base / Path(self.model).expanduser()
-        return replace(self, model=str(folder.resolve())) if folder.is_dir() else self
+        lora = {name: str((base / Path(path).expanduser()).resolve()) for name, path in self.lora.items()}
+        digests = {name: self.lora_digests.get(name) or read_files(path)[2] for name, path in lora.items()}
+        model = str(folder.resolve()) if folder.is_dir() else self.model
+        return replace(self, model=model, lora=lora, lora_digests=digests)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,7 +110,7 @@ class ClusterConfig:
         for key, value in (vars(self.limits) | vars(self.media)).items():
             if isinstance(value, int | float) and value < 0:
                 raise SetupError(f"{key} must be at least 0, not {value}.")
-        names = [spec.name for spec in self.models]
+        names = [name for spec in self.models for name in spec.names]
         if repeated := {name for name in names if names.count(name) > 1}:
             raise SetupError(f"Two models are named {repeated.pop()!r}; give each its own name.")
 

@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 def read_config(path: Path) -> ClusterConfig:
-    """Model folders are relative to the file."""
+    """The folders of models and adapters are relative to the file."""
     try:
         config = validated(ClusterConfig, YAML(typ="safe").load(path) or {})
     except (OSError, YAMLError, SetupError) as error:

@@ -25,31 +25,35 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import struct_pb2 as google_dot_protobuf_dot_struct__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cshardline/protos/admin.proto\x12\x0cshardline.v1\x1a\x1cgoogle/protobuf/struct.proto\"\xae\x01\n\x10LoadModelRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0f\n\x02tp\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12\x0f\n\x02pp\x18\x04 \x01(\x05H\x01\x88\x01\x01\x12\x15\n\x08replicas\x18\x05 \x01(\x05H\x02\x88\x01\x01\x12)\n\x08settings\x18\x06 \x01(\x0b\x32\x17.google.protobuf.StructB\x05\n\x03_tpB\x05\n\x03_ppB\x0b\n\t_replicas\"#\n\x12UnloadModelRequest\x12\r\n\x05model\x18\x01 \x01(\t\"\x15\n\x13UnloadModelResponse\"v\n\x11ScaleModelRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0f\n\x02tp\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12\x0f\n\x02pp\x18\x03 \x01(\x05H\x01\x88\x01\x01\x12\x15\n\x08replicas\x18\x04 \x01(\x05H\x02\x88\x01\x01\x42\x05\n\x03_tpB\x05\n\x03_ppB\x0b\n\t_replicas\"\x12\n\x10GetStatusRequest\">\n\x11GetStatusResponse\x12)\n\x06models\x18\x01 \x03(\x0b\x32\x19.shardline.v1.ModelStatus\"\xb3\x01\n\x0bModelStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\n\n\x02tp\x18\x02 \x01(\x05\x12\n\n\x02pp\x18\x03 \x01(\x05\x12\x17\n\x0fwanted_replicas\x18\x04 \x01(\x05\x12-\n\x08replicas\x18\x05 \x03(\x0b\x32\x1b.shardline.v1.ReplicaStatus\x12\x10\n\x08restarts\x18\x06 \x01(\x05\x12\x12\n\nlast_error\x18\x07 \x01(\t\x12\x10\n\x08requests\x18\x08 \x01(\x05\"\xc8\x01\n\rReplicaStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0e\n\x06\x64\x65tail\x18\x03 \x01(\t\x12\n\n\x02tp\x18\x04 \x01(\x05\x12\n\n\x02pp\x18\x05 \x01(\x05\x12\'\n\x05ranks\x18\x06 \x03(\x0b\x32\x18.shardline.v1.RankStatus\x12\x0f\n\x07running\x18\x07 \x01(\x05\x12\x0f\n\x07waiting\x18\x08 \x01(\x05\x12\x13\n\x0bused_blocks\x18\t \x01(\x05\x12\x14\n\x0ctotal_blocks\x18\n \x01(\x05\"7\n\nRankStatus\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\x05\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t2\xbb\x02\n\x05\x41\x64min\x12\x46\n\tLoadModel\x12\x1e.shardline.v1.LoadModelRequest\x1a\x19.shardline.v1.ModelStatus\x12R\n\x0bUnloadModel\x12 .shardline.v1.UnloadModelRequest\x1a!.shardline.v1.UnloadModelResponse\x12H\n\nScaleModel\x12\x1f.shardline.v1.ScaleModelRequest\x1a\x19.shardline.v1.ModelStatus\x12L\n\tGetStatus\x12\x1e.shardline.v1.GetStatusRequest\x1a\x1f.shardline.v1.GetStatusResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1cshardline/protos/admin.proto\x12\x0cshardline.v1\x1a\x1cgoogle/protobuf/struct.proto\"\xd6\x01\n\x10LoadModelRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0f\n\x02tp\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12\x0f\n\x02pp\x18\x04 \x01(\x05H\x01\x88\x01\x01\x12\x15\n\x08replicas\x18\x05 \x01(\x05H\x02\x88\x01\x01\x12)\n\x08settings\x18\x06 \x01(\x0b\x32\x17.google.protobuf.Struct\x12\x17\n\nadapter_of\x18\x07 \x01(\tH\x03\x88\x01\x01\x42\x05\n\x03_tpB\x05\n\x03_ppB\x0b\n\t_replicasB\r\n\x0b_adapter_of\"#\n\x12UnloadModelRequest\x12\r\n\x05model\x18\x01 \x01(\t\"\x15\n\x13UnloadModelResponse\"v\n\x11ScaleModelRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0f\n\x02tp\x18\x02 \x01(\x05H\x00\x88\x01\x01\x12\x0f\n\x02pp\x18\x03 \x01(\x05H\x01\x88\x01\x01\x12\x15\n\x08replicas\x18\x04 \x01(\x05H\x02\x88\x01\x01\x42\x05\n\x03_tpB\x05\n\x03_ppB\x0b\n\t_replicas\"\x12\n\x10GetStatusRequest\">\n\x11GetStatusResponse\x12)\n\x06models\x18\x01 \x03(\x0b\x32\x19.shardline.v1.ModelStatus\"\x9f\x02\n\x0bModelStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\n\n\x02tp\x18\x02 \x01(\x05\x12\n\n\x02pp\x18\x03 \x01(\x05\x12\x17\n\x0fwanted_replicas\x18\x04 \x01(\x05\x12-\n\x08replicas\x18\x05 \x03(\x0b\x32\x1b.shardline.v1.ReplicaStatus\x12\x10\n\x08restarts\x18\x06 \x01(\x05\x12\x12\n\nlast_error\x18\x07 \x01(\t\x12\x10\n\x08requests\x18\x08 \x01(\x05\x12\x39\n\x08\x61\x64\x61pters\x18\t \x03(\x0b\x32\'.shardline.v1.ModelStatus.AdaptersEntry\x1a/\n\rAdaptersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xc8\x01\n\rReplicaStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0e\n\x06\x64\x65tail\x18\x03 \x01(\t\x12\n\n\x02tp\x18\x04 \x01(\x05\x12\n\n\x02pp\x18\x05 \x01(\x05\x12\'\n\x05ranks\x18\x06 \x03(\x0b\x32\x18.shardline.v1.RankStatus\x12\x0f\n\x07running\x18\x07 \x01(\x05\x12\x0f\n\x07waiting\x18\x08 \x01(\x05\x12\x13\n\x0bused_blocks\x18\t \x01(\x05\x12\x14\n\x0ctotal_blocks\x18\n \x01(\x05\"7\n\nRankStatus\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0b\n\x03pid\x18\x02 \x01(\x05\x12\x0e\n\x06\x64\x65vice\x18\x03 \x01(\t2\xbb\x02\n\x05\x41\x64min\x12\x46\n\tLoadModel\x12\x1e.shardline.v1.LoadModelRequest\x1a\x19.shardline.v1.ModelStatus\x12R\n\x0bUnloadModel\x12 .shardline.v1.UnloadModelRequest\x1a!.shardline.v1.UnloadModelResponse\x12H\n\nScaleModel\x12\x1f.shardline.v1.ScaleModelRequest\x1a\x19.shardline.v1.ModelStatus\x12L\n\tGetStatus\x12\x1e.shardline.v1.GetStatusRequest\x1a\x1f.shardline.v1.GetStatusResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'shardline.protos.admin_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_MODELSTATUS_ADAPTERSENTRY']._loaded_options = None
+  _globals['_MODELSTATUS_ADAPTERSENTRY']._serialized_options = b'8\001'
   _globals['_LOADMODELREQUEST']._serialized_start=77
-  _globals['_LOADMODELREQUEST']._serialized_end=251
-  _globals['_UNLOADMODELREQUEST']._serialized_start=253
-  _globals['_UNLOADMODELREQUEST']._serialized_end=288
-  _globals['_UNLOADMODELRESPONSE']._serialized_start=290
-  _globals['_UNLOADMODELRESPONSE']._serialized_end=311
-  _globals['_SCALEMODELREQUEST']._serialized_start=313
-  _globals['_SCALEMODELREQUEST']._serialized_end=431
-  _globals['_GETSTATUSREQUEST']._serialized_start=433
-  _globals['_GETSTATUSREQUEST']._serialized_end=451
-  _globals['_GETSTATUSRESPONSE']._serialized_start=453
-  _globals['_GETSTATUSRESPONSE']._serialized_end=515
-  _globals['_MODELSTATUS']._serialized_start=518
-  _globals['_MODELSTATUS']._serialized_end=697
-  _globals['_REPLICASTATUS']._serialized_start=700
-  _globals['_REPLICASTATUS']._serialized_end=900
-  _globals['_RANKSTATUS']._serialized_start=902
-  _globals['_RANKSTATUS']._serialized_end=957
-  _globals['_ADMIN']._serialized_start=960
-  _globals['_ADMIN']._serialized_end=1275
+  _globals['_LOADMODELREQUEST']._serialized_end=291
+  _globals['_UNLOADMODELREQUEST']._serialized_start=293
+  _globals['_UNLOADMODELREQUEST']._serialized_end=328
+  _globals['_UNLOADMODELRESPONSE']._serialized_start=330
+  _globals['_UNLOADMODELRESPONSE']._serialized_end=351
+  _globals['_SCALEMODELREQUEST']._serialized_start=353
+  _globals['_SCALEMODELREQUEST']._serialized_end=471
+  _globals['_GETSTATUSREQUEST']._serialized_start=473
+  _globals['_GETSTATUSREQUEST']._serialized_end=491
+  _globals['_GETSTATUSRESPONSE']._serialized_start=493
+  _globals['_GETSTATUSRESPONSE']._serialized_end=555
+  _globals['_MODELSTATUS']._serialized_start=558
+  _globals['_MODELSTATUS']._serialized_end=845
+  _globals['_MODELSTATUS_ADAPTERSENTRY']._serialized_start=798
+  _globals['_MODELSTATUS_ADAPTERSENTRY']._serialized_end=845
+  _globals['_REPLICASTATUS']._serialized_start=848
+  _globals['_REPLICASTATUS']._serialized_end=1048
+  _globals['_RANKSTATUS']._serialized_start=1050
+  _globals['_RANKSTATUS']._serialized_end=1105
+  _globals['_ADMIN']._serialized_start=1108
+  _globals['_ADMIN']._serialized_end=1423
 # @@protoc_insertion_point(module_scope)

@@ -8,20 +8,22 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class LoadModelRequest(_message.Message):
-    __slots__ = ("model", "name", "tp", "pp", "replicas", "settings")
+    __slots__ = ("model", "name", "tp", "pp", "replicas", "settings", "adapter_of")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     TP_FIELD_NUMBER: _ClassVar[int]
     PP_FIELD_NUMBER: _ClassVar[int]
     REPLICAS_FIELD_NUMBER: _ClassVar[int]
     SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_OF_FIELD_NUMBER: _ClassVar[int]
     model: str
     name: str
     tp: int
     pp: int
     replicas: int
     settings: _struct_pb2.Struct
-    def __init__(self, model: _Optional[str] = ..., name: _Optional[str] = ..., tp: _Optional[int] = ..., pp: _Optional[int] = ..., replicas: _Optional[int] = ..., settings: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ...) -> None: ...
+    adapter_of: str
+    def __init__(self, model: _Optional[str] = ..., name: _Optional[str] = ..., tp: _Optional[int] = ..., pp: _Optional[int] = ..., replicas: _Optional[int] = ..., settings: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., adapter_of: _Optional[str] = ...) -> None: ...
 
 class UnloadModelRequest(_message.Message):
     __slots__ = ("model",)
@@ -56,7 +58,14 @@ class GetStatusResponse(_message.Message):
     def __init__(self, models: _Optional[_Iterable[_Union[ModelStatus, _Mapping]]] = ...) -> None: ...
 
 class ModelStatus(_message.Message):
-    __slots__ = ("name", "tp", "pp", "wanted_replicas", "replicas", "restarts", "last_error", "requests")
+    __slots__ = ("name", "tp", "pp", "wanted_replicas", "replicas", "restarts", "last_error", "requests", "adapters")
+    class AdaptersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     NAME_FIELD_NUMBER: _ClassVar[int]
     TP_FIELD_NUMBER: _ClassVar[int]
     PP_FIELD_NUMBER: _ClassVar[int]
@@ -65,6 +74,7 @@ class ModelStatus(_message.Message):
     RESTARTS_FIELD_NUMBER: _ClassVar[int]
     LAST_ERROR_FIELD_NUMBER: _ClassVar[int]
     REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     name: str
     tp: int
     pp: int
@@ -73,7 +83,8 @@ class ModelStatus(_message.Message):
     restarts: int
     last_error: str
     requests: int
-    def __init__(self, name: _Optional[str] = ..., tp: _Optional[int] = ..., pp: _Optional[int] = ..., wanted_replicas: _Optional[int] = ..., replicas: _Optional[_Iterable[_Union[ReplicaStatus, _Mapping]]] = ..., restarts: _Optional[int] = ..., last_error: _Optional[str] = ..., requests: _Optional[int] = ...) -> None: ...
+    adapters: _containers.ScalarMap[str, str]
+    def __init__(self, name: _Optional[str] = ..., tp: _Optional[int] = ..., pp: _Optional[int] = ..., wanted_replicas: _Optional[int] = ..., replicas: _Optional[_Iterable[_Union[ReplicaStatus, _Mapping]]] = ..., restarts: _Optional[int] = ..., last_error: _Optional[str] = ..., requests: _Optional[int] = ..., adapters: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class ReplicaStatus(_message.Message):
     __slots__ = ("id", "state", "detail", "tp", "pp", "ranks", "running", "waiting", "used_blocks", "total_blocks")

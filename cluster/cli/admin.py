@@ -32,19 +32,25 @@ def status(watch: bool, client: Client) -> None:
 @click.command()
 @click.argument("model")
 @click.option("--name", help="What requests call it, if not MODEL.")
+@click.option("--adapter-of", metavar="BASE", help="MODEL is the folder of a LoRA adapter for this served model.")
 @model_options
 @as_admin
-def load(model: str, name: str | None, settings: dict[str, Any], client: Client) -> None:
+def load(model: str, name: str | None, adapter_of: str | None, settings: dict[str, Any], client: Client) -> None:
     """Start serving MODEL, and wait until it answers."""
     source = str(Path(model).resolve()) if Path(model).is_dir() else model
-    click.echo(_describe(client.load(source, name=name or model, **settings)))
+    if adapter_of is None:
+        click.echo(_describe(client.load(source, name=name or model, **settings)))
+    elif settings:
+        raise click.UsageError("An adapter has its base model's settings, and takes none of its own.")
+    else:
+        click.echo(_describe(client.load_adapter(name or model, source, model=adapter_of)))
 
 
 @click.command()
 @click.argument("model")
 @as_admin
 def unload(model: str, client: Client) -> None:
-    """Stop serving MODEL, once its requests have ended."""
+    """Stop serving MODEL, a model or an adapter. Requests under way may end."""
     client.unload(model)
 
 
@@ -63,6 +69,7 @@ def _describe(model: admin_pb2.ModelStatus) -> str:
         f"{model.name}: TP {model.tp}, PP {model.pp}, {ready} of {model.wanted_replicas} replicas ready, "
         f"{model.requests} requests, {model.restarts} restarts"
     ]
+    lines += [f"adapter {name}: {folder}" for name, folder in sorted(model.adapters.items())]
     if model.last_error:
         lines.append(f"last failure: {model.last_error}")
     if model.replicas:

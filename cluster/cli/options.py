@@ -33,6 +33,17 @@ def group(parameter: str, build: Callable[..., Any], **options: dict[str, Any]) 
     return decorate
 
 
+def _adapters(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> dict[str, str] | None:
+    if values and context.command.name == "run":
+        raise click.BadParameter("run answers from the base model; use serve, and then ask --model NAME.")
+    folders = {}
+    for name, _, path in (value.partition("=") for value in values):
+        if not name or not path or name in folders:
+            raise click.BadParameter("Each adapter is NAME=PATH, with a name of its own.")
+        folders[name] = str(Path(path).expanduser().absolute())
+    return folders or None
+
+
 SHAPE: dict[str, dict[str, Any]] = {
     "tp": {"type": int, "help": "Ranks that share each layer."},
     "pp": {"type": int, "help": "Pipeline stages."},
@@ -52,6 +63,12 @@ model_options = group(
     max_context={"type": int, "help": "The most tokens in a prompt and its answer."},
     max_batch={"type": int, "help": "The most requests that a replica runs at once."},
     cache_tokens={"type": int, "help": "The size of a replica's KV cache."},
+    lora={
+        "multiple": True,
+        "metavar": "NAME=PATH",
+        "callback": _adapters,
+        "help": "A LoRA adapter, asked for by NAME.",
+    },
     random_weights={"is_flag": True, "help": "Load no weights, for benchmarks."},
 )
 

@@ -15,6 +15,7 @@ from shardline.models.errors import InputError
 from shardline.workers.collectives.wire import Channel, Listener
 from shardline.workers.engine import Engine
 from shardline.workers.requests import Request
+from shardline.workers.scheduling.seats import Seats
 
 PIECE_CACHE_BYTES = 512 * 2**20
 
@@ -56,25 +57,30 @@ class Port:
         self._engine_ids = itertools.count()
         self._replies: defaultdict[Peer, list[Any]] = defaultdict(list)
         self._pieces: LRUCache[bytes, Piece] = LRUCache(PIECE_CACHE_BYTES, lambda piece: piece.size)
+        self._seats = Seats(engine.shard.settings.model)
+        self._unseated: dict[int, Request] = {}
         threading.Thread(target=self._accept, daemon=True).start()
 
     @property
     def load(self) -> Load:
         scheduler = self._engine.scheduler
-        return Load(len(scheduler.running), len(scheduler.waiting), scheduler.pool.capacity - scheduler.pool.free)
+        waiting = len(scheduler.waiting) + len(self._unseated)
+        return Load(len(scheduler.running), waiting, scheduler.pool.capacity - scheduler.pool.free)
 
     def steps(self) -> Iterator[None]:
         """Serve for ever, yielding before each step."""
         while True:
             while not self._engine.is_busy or not self._inbox.empty():
                 self._receive(*self._inbox.get())
+                self._seat_waiting()
                 self._flush()
             yield
             for output in self._engine.step():
                 peer, request_id = self._owners[output.request_id]
                 self._replies[peer].append(output._replace(request_id=request_id))
                 if output.finish:
-                    del self._owners[peer.engine_ids.pop(request_id)]
+                    self._forget(output.request_id)
+            self._seat_waiting()
             self._flush()
 
     def _accept(self) -> None:
@@ -84,26 +90,51 @@ class Port:
     def _receive(self, peer: Peer, messages: list[Any] | None) -> None:
         for message in map(Cancel, list(peer.engine_ids)) if messages is None else messages:
             if isinstance(message, Request):
-                self._replies[peer].append(self._add(peer, message))
-            elif (engine_id := peer.engine_ids.pop(message.request_id, None)) is not None:
-                del self._owners[engine_id]
+                self._add(peer, message)
+            elif (engine_id := peer.engine_ids.get(message.request_id)) is not None:
+                self._forget(engine_id)
                 self._engine.scheduler.cancel(engine_id)
 
-    def _add(self, peer: Peer, request: Request) -> Taken | Missing | Refused:
+    def _add(self, peer: Peer, request: Request) -> None:
         request_id, pieces = request.id, request.prompt.pieces
         try:
             pieces |= {span.key: self._pieces[span.key] for span in request.prompt.spans if span.key not in pieces}
         except KeyError:
-            return Missing(request_id)
+            self._replies[peer].append(Missing(request_id))
+            return
         self._pieces.update({key: piece for key, piece in pieces.items() if piece.size <= PIECE_CACHE_BYTES})
         request.id = next(self._engine_ids)
-        try:
-            self._engine.scheduler.add(request)
-        except InputError as error:
-            return Refused(request_id, str(error))
         peer.engine_ids[request_id] = request.id
         self._owners[request.id] = peer, request_id
-        return Taken(request_id)
+        if request.prompt.adapter:
+            self._unseated[request.id] = request
+        else:
+            self._schedule(request)
+
+    def _seat_waiting(self) -> None:
+        """In order of arrival, so that busy adapters cannot keep another out for ever."""
+        while self._unseated and self._schedule(request := next(iter(self._unseated.values()))):
+            self._unseated.pop(request.id, None)
+
+    def _schedule(self, request: Request) -> bool:
+        """False if the request must wait for a seat."""
+        peer, request_id = self._owners[request.id]
+        try:
+            if not self._seats.take(request):
+                return False
+            self._engine.scheduler.add(request)
+        except InputError as error:
+            self._forget(request.id)
+            self._replies[peer].append(Refused(request_id, str(error)))
+        else:
+            self._replies[peer].append(Taken(request_id))
+        return True
+
+    def _forget(self, engine_id: int) -> None:
+        peer, request_id = self._owners.pop(engine_id)
+        del peer.engine_ids[request_id]
+        self._unseated.pop(engine_id, None)
+        self._seats.leave(engine_id)
 
     def _flush(self) -> None:
         while self._replies:

@@ -15,6 +15,7 @@ def model_status(deployment: Deployment) -> admin_pb2.ModelStatus:
         restarts=deployment.restarts,
         last_error=deployment.last_error,
         requests=deployment.requests,
+        adapters=deployment.spec.lora,
     )
 
 

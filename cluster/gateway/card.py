@@ -54,8 +54,14 @@ def read_card(model: str) -> Card:
 
 
 def check_shape(spec: ModelSpec) -> None:
-    """Refuse a model or a split that cannot work, before any rank is started for it."""
+    """Refuse a model, a split or an adapter that cannot work, before any rank is started for it."""
+    from shardline.models.adapters.reading import AdapterReader
     from shardline.models.loading.hub import locate
     from shardline.models.loading.shapes import outline
 
-    outline(locate(spec.model, weights=False), spec.tp, spec.pp, spec.encoder_parallel == "tensor")
+    folder = locate(spec.model, weights=False)
+    outline(folder, spec.tp, spec.pp, spec.encoder_parallel == "tensor")
+    if spec.lora:
+        reader = AdapterReader(folder)
+        for adapter in filter(None, map(spec.adapter, spec.lora)):
+            reader.read(adapter)

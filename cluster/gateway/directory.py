@@ -9,6 +9,7 @@ from typing import Any
 
 from grpc import StatusCode
 
+from shardline.cluster.config import ModelSpec
 from shardline.cluster.control.messages import Routing
 from shardline.cluster.gateway.card import Card, read_card
 from shardline.cluster.gateway.errors import Refusal, quoted
@@ -27,6 +28,10 @@ class Served:
         self.route = Route(routing)
         self.card = card
         self.requests = 0
+
+    @property
+    def spec(self) -> ModelSpec:
+        return self.route.routing.spec
 
     @property
     def would_answer(self) -> bool:
@@ -51,10 +56,14 @@ class Directory:
     def requests(self) -> int:
         return sum(served.requests for served in [*self.models.values(), *self._leaving])
 
+    def owner(self, name: str) -> Served | None:
+        """The model of this name, or the one with an adapter of this name."""
+        return self.models.get(name) or next((each for each in self.models.values() if name in each.spec.lora), None)
+
     def find(self, name: str) -> Served:
-        if served := self.models.get(name) or (not name and len(self.models) == 1 and next(iter(self.models.values()))):
+        if served := self.owner(name) or (not name and len(self.models) == 1 and next(iter(self.models.values()))):
             return served
-        names = ", ".join(sorted(self.models))
+        names = ", ".join(sorted(name for each in self.models.values() for name in each.spec.names))
         if not names:
             raise Refusal(StatusCode.UNAVAILABLE, "No model is served yet.")
         if not name:

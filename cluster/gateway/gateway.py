@@ -12,7 +12,7 @@ from shardline.cluster.gateway.intake import Intake
 from shardline.cluster.gateway.text import TextStream
 from shardline.cluster.gateway.validation import check_messages, read_options, read_sampling, with_schema
 from shardline.cluster.media.cache import MediaCache
-from shardline.models.contract.prompt import Item, Message
+from shardline.models.contract.prompt import Adapter, Item, Message
 from shardline.models.errors import InputError
 from shardline.protos import inference_pb2 as pb
 from shardline.workers.requests import Logprobs, Request, Sampling
@@ -30,18 +30,21 @@ class Gateway:
     async def generate(self, request: pb.GenerateRequest, tenant: bytes) -> Deltas:
         """Close the generator to cancel the request."""
         with self.directory.admit(request.model) as served:
+            adapter = served.spec.adapter(request.model)
             card = await asyncio.shield(served.card)
             check_messages(request.messages, card, self.config.limits)
             sampling = read_sampling(request.sampling, card, self.config.limits)
             sampling = await with_schema(sampling, request.sampling, card)
             intake = Intake(self.media, self.config, card, read_options(request.media_options, card), tenant)
             messages = await intake.messages(request.messages)
-            async with aclosing(_answer(served, card, messages, sampling, request.sampling.stop, tenant)) as deltas:
+            answer = _answer(served, adapter, card, messages, sampling, request.sampling.stop, tenant)
+            async with aclosing(answer) as deltas:
                 async for delta in deltas:
                     yield delta
 
     async def transcribe(self, request: pb.TranscribeRequest, tenant: bytes) -> pb.TranscribeResponse:
         with self.directory.admit(request.model) as served:
+            adapter = served.spec.adapter(request.model)
             card = await asyncio.shield(served.card)
             card.prompter.check_counts(["audio"])
             languages = (_language(getattr(request, field), field) for field in ("language", "target_language"))
@@ -55,7 +58,8 @@ class Gateway:
             clips = await intake.items(request.audio, "audio", "audio", in_clips=True)
             turns = [[Message("user", [instruction, clip])] for clip in clips]
             tasks = [
-                asyncio.create_task(whole(_answer(served, card, each, sampling, asked.stop, tenant))) for each in turns
+                asyncio.create_task(whole(_answer(served, adapter, card, each, sampling, asked.stop, tenant)))
+                for each in turns
             ]
             try:
                 answers = await asyncio.gather(*tasks)
@@ -71,12 +75,13 @@ class Gateway:
 
     async def list_models(self) -> pb.ListModelsResponse:
         models = []
-        for name, served in sorted(self.directory.models.items()):
+        for _, served in sorted(self.directory.models.items()):
             if served.would_answer:
                 card, routing = await served.card, served.route.routing
                 contexts = [card.context, routing.spec.max_context or card.context]
                 context = min(contexts + [endpoint.limits.context for endpoint in routing.endpoints.values()])
-                models.append(pb.ModelInfo(name=name, modalities=card.prompter.takes, context_tokens=context))
+                for name in routing.spec.names:
+                    models.append(pb.ModelInfo(name=name, modalities=card.prompter.takes, context_tokens=context))
         return pb.ListModelsResponse(models=models)
 
 
@@ -91,9 +96,16 @@ async def whole(deltas: Deltas) -> pb.GenerateResponse:
 
 
 async def _answer(
-    served: Served, card: Card, messages: list[Message], sampling: Sampling, stops: Sequence[str], tenant: bytes
+    served: Served,
+    adapter: Adapter | None,
+    card: Card,
+    messages: list[Message],
+    sampling: Sampling,
+    stops: Sequence[str],
+    tenant: bytes,
 ) -> Deltas:
     prompt = await asyncio.to_thread(card.prompter.prompt, messages)
+    prompt.adapter = adapter
     text, count, cached = TextStream(card.decode, list(stops)), 0, None
     request = Request(0, prompt, sampling, tenant=tenant)
     async with aclosing(served.route.stream(request, _affinity(messages))) as stream:

@@ -56,7 +56,8 @@ class Batch:
     token_ids: Tensor
     positions: Tensor
     """Rotary positions as [axes, tokens]."""
-    tags: Tensor
+    tags: Tensor | None
+    """None if they are all 0."""
     caches: Sequence[Tensor]
     """One for each layer of the cache spec."""
     paging: Paging
@@ -75,6 +76,8 @@ class Model(nn.Module, ABC):
     unread. The first match wins."""
     position_axes: ClassVar[int] = 1
     cross_attends: ClassVar[bool] = False
+    adaptable: ClassVar[tuple[str, ...]] = ("layers.",)
+    """How the paths of the linear layers that take LoRA adapters begin."""
 
     cache_spec: CacheSpec
     media_width: int

@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 Modality = Literal["image", "audio", "video"]
 Indices = NDArray[np.int64]
+Factors = dict[str, tuple[NDArray[np.float32], NDArray[np.float32]]]
+"""An adapter's A and scaled B, by the name of the weight that their product is added to."""
 
 
 @dataclass
@@ -56,6 +58,28 @@ class Span:
     cost: int
 
 
+@dataclass(frozen=True)
+class Adapter:
+    """A LoRA adapter. Its digest is its identity, wherever it lies and whatever it is called."""
+
+    folder: str
+    digest: str
+
+
+@dataclass
+class Seat:
+    """Where a replica's ranks keep an adapter. On rank 0, the requests that use it share this."""
+
+    index: int
+    factors: Factors | None
+    """Until the ranks have them."""
+
+    def hand_over(self) -> "Seat":
+        """What the ranks are told. Only the first call gives the factors."""
+        told, self.factors = Seat(self.index, self.factors), None
+        return told
+
+
 @dataclass
 class Prompt:
     token_ids: list[int]
@@ -69,3 +93,6 @@ class Prompt:
     """If positive, spans index a separate memory of this length, which the model reads by cross-attention."""
     cross_ranges: Indices | None = None
     """The first and past-the-last memory row that each token sees, as [2, tokens]. The answer inherits the last."""
+    adapter: Adapter | None = None
+    seat: Seat | None = None
+    """The adapter's. The replica sets it."""

@@ -109,6 +109,7 @@ class Gemma3n(Model):
         r"model\.audio_tower\.": "tower_audio.",
         r"model\.embed_audio\.": "tower_audio.embedder.",
     }
+    adaptable = ("layers.", "layer_inputs.", "altup_")
 
     def __init__(self, config: Any, placement: Placement) -> None:
         super().__init__(config, placement)

@@ -86,6 +86,7 @@ class CrossAttention(nn.Module):
         self.dim = heads.dim
         self.q_proj = PackedLinear(width, [("q_proj", queries)])
         self.kv_proj = PackedLinear(width, [("k_proj", kv), ("v_proj", kv)])
+        self.kv_proj.reads_media = True
         self.q_norm = nn.RMSNorm(heads.dim, config.rms_norm_eps)
         self.k_norm = nn.RMSNorm(heads.dim, config.rms_norm_eps)
         self.o_proj = RowLinear(group, queries, width)
@@ -118,7 +119,9 @@ class CrossLayer(nn.Module):
         x, residual = self.input_layernorm(x, residual)
         x = self.cross_attn(x, batch.media, cache, batch.cross) * self.cross_attn_attn_gate.tanh()
         x, residual = self.post_attention_layernorm(x, residual)
-        follows_an_image = (batch.cross.end > 0) & (batch.tags != BEFORE_IMAGES)
+        follows_an_image = batch.cross.end > 0
+        if batch.tags is not None:
+            follows_an_image &= batch.tags != BEFORE_IMAGES
         return self.mlp(x) * (follows_an_image.unsqueeze(1) * self.cross_attn_mlp_gate.tanh()), residual
 
 

@@ -36,14 +36,18 @@ class Linear(Sharded):
     """A layer that every rank holds whole."""
 
     product: Product
+    reads_media = False
+    """Whether its rows are those of `Batch.media`, and not tokens."""
 
     def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(outputs, inputs))
         self.bias = nn.Parameter(torch.empty(outputs)) if bias else None
+        self.shapes = {"weight": (outputs, inputs), "bias": (outputs,)}
+        """These outlast the parameters, so that a packed layer still knows its cuts."""
 
     def cuts(self, path: str, parameter: str) -> list[Cut]:
-        return [Cut(f"{path}.{parameter}", tuple(self.get_parameter(parameter).shape))]
+        return [Cut(f"{path}.{parameter}", self.shapes[parameter])]
 
     def pack(self, packer: Packer) -> None:
         """Trade the loaded parameters for the form in which this device multiplies fastest."""
@@ -65,7 +69,7 @@ class ColumnLinear(Linear):
         self.gathered = [len(share) for share in shares] if gather else None
 
     def cuts(self, path: str, parameter: str) -> list[Cut]:
-        shape = (self.share.total, *self.get_parameter(parameter).shape[1:])
+        shape = (self.share.total, *self.shapes[parameter][1:])
         return [Cut(f"{path}.{parameter}", shape, self.share.held)]
 
     def forward(self, x: Tensor) -> Tensor:
@@ -81,7 +85,7 @@ class PackedLinear(Linear):
         self.parts = parts
 
     def cuts(self, path: str, parameter: str) -> list[Cut]:
-        parent, rest = path.rpartition(".")[0], self.get_parameter(parameter).shape[1:]
+        parent, rest = path.rpartition(".")[0], self.shapes[parameter][1:]
         return [Cut(f"{parent}.{name}.{parameter}", (share.total, *rest), share.held) for name, share in self.parts]
 
 
@@ -102,7 +106,7 @@ class JoinedQKVLinear(QKVLinear):
 
     def cuts(self, path: str, parameter: str) -> list[Cut]:
         *starts, total = accumulate((share.total for _, share in self.parts), initial=0)
-        shape = (total, *self.get_parameter(parameter).shape[1:])
+        shape = (total, *self.shapes[parameter][1:])
         return [
             Cut(f"{path}.{parameter}", shape, range(start + share.held.start, start + share.held.stop))
             for start, (_, share) in zip(starts, self.parts, strict=True)
@@ -120,7 +124,7 @@ class RowLinear(Linear):
     def cuts(self, path: str, parameter: str) -> list[Cut]:
         if parameter == "bias":
             return super().cuts(path, parameter)
-        return [Cut(f"{path}.weight", (len(self.weight), self.share.total), self.share.held, dim=1)]
+        return [Cut(f"{path}.weight", (self.shapes["weight"][0], self.share.total), self.share.held, dim=1)]
 
     def pack(self, packer: Packer) -> None:
         if self.group.rank > 0:

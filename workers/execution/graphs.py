@@ -26,7 +26,7 @@ CROSS_BLOCKS = 8192
 
 # The buffer has a column for each sequence, and these lines. The positions' axes follow, and then the block tables: a
 # line for each entry, alternating with the cross-attention table's. A step thus uploads only as much as it uses.
-TOKEN_IDS, ROWS, OFFSETS, TAGS, SLOTS, FIRST, END, CROSS_FIRST, CROSS_END, POSITIONS = range(10)
+TOKEN_IDS, ROWS, OFFSETS, SLOTS, FIRST, END, CROSS_FIRST, CROSS_END, POSITIONS = range(9)
 
 
 class CudaRecorder:
@@ -87,7 +87,8 @@ class DecodeGraphs:
 
     def covers(self, step: StepArrays) -> bool:
         decodes = len(step.rows) == len(step.paging.counts) <= self._sizes[-1] and not step.media
-        return decodes and (step.cross is None or step.cross.tables.shape[1] <= self._width)
+        is_plain = step.tags is None and step.seats is None
+        return decodes and is_plain and (step.cross is None or step.cross.tables.shape[1] <= self._width)
 
     def run(self, step: StepArrays, carried: Tensor | None) -> Tensor:
         """The result is overwritten by the next call."""
@@ -99,7 +100,7 @@ class DecodeGraphs:
         lines = host.numpy().reshape(-1, size)
         lines.fill(0)
         lines = lines[:, :count]
-        lines[:CROSS_FIRST] = step.token_ids, step.rows, step.offsets, step.tags, paging.slots, paging.first, paging.end
+        lines[:CROSS_FIRST] = step.token_ids, step.rows, step.offsets, paging.slots, paging.first, paging.end
         if cross is not None:
             lines[CROSS_FIRST:POSITIONS] = cross.first, cross.end
         lines[POSITIONS : self._tables] = step.positions
@@ -121,7 +122,7 @@ class DecodeGraphs:
         batch = Batch(
             self._sampler.resolve(lines[TOKEN_IDS], lines[ROWS], lines[OFFSETS]),
             lines[POSITIONS : self._tables],
-            lines[TAGS],
+            None,
             self._caches,
             paging(lines[SLOTS], 0, FIRST, END),
             cross=paging(lines[SLOTS, :0], 1, CROSS_FIRST, CROSS_END) if crosses else None,

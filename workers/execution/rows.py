@@ -30,6 +30,14 @@ class MediaRows(NamedTuple):
     rows: slice
 
 
+class SeatArrays(NamedTuple):
+    """`Seating`, on the host."""
+
+    tokens: Indices
+    sequences: Indices
+    media: Indices
+
+
 @dataclass
 class StepArrays:
     """`Batch`, on the host."""
@@ -40,13 +48,15 @@ class StepArrays:
     offsets: Indices
     """For each token, its index in its request."""
     positions: Indices
-    tags: Indices
+    tags: Indices | None
     paging: PagingArrays
     cross: PagingArrays | None
     media: list[MediaRows]
     media_index: Indices | None
     sampled: Indices
     """The tokens whose logits are wanted."""
+    seats: SeatArrays | None = None
+    """None if no request has an adapter."""
 
 
 class RowTable:
@@ -57,6 +67,7 @@ class RowTable:
         self._block_counts = [0] * rows
         self._prompt_lengths = np.zeros(rows, np.int64)
         self._shifts = np.zeros(rows, np.int64)  # An answer token's rotary position, less its index.
+        self._seats: dict[int, int] = {}  # Of the rows that have an adapter.
 
     def prepare(self, plan: Plan) -> StepArrays:
         for admission in plan.admissions:
@@ -78,7 +89,7 @@ class RowTable:
             rows=rows,
             offsets=offsets,
             positions=np.tile(offsets + self._shifts[rows], (self._axes, 1)),
-            tags=np.zeros_like(offsets),
+            tags=None,
             paging=PagingArrays(slots, tables, starts, np.zeros_like(offsets), offsets + 1, counts, lengths),
             cross=None,
             media=[],
@@ -89,11 +100,17 @@ class RowTable:
             self._add_prompt(step, chunks[index], starts[index])
         if any(self._admissions[chunk.row].cross_blocks for chunk in chunks):
             self._add_cross(step, plan)
+        if self._seats and any(chunk.row in self._seats for chunk in chunks):
+            self._add_seats(step, plan)
         return step
 
     def _admit(self, admission: Admission) -> None:
         row, prompt = admission.row, admission.prompt
         self._admissions[row] = admission
+        self._seats.pop(row, None)
+        if prompt.adapter:
+            assert prompt.seat, "A request with an adapter must be given a seat before it is scheduled."
+            self._seats[row] = prompt.seat.index
         self._tables[row, : self._block_counts[row]] = 0
         self._block_counts[row] = 0
         self._extend(row, admission.blocks)
@@ -111,7 +128,9 @@ class RowTable:
         start, end = chunk.start, min(chunk.start + len(chunk.token_ids), len(prompt.token_ids))
         if prompt.positions is not None:
             step.positions[:, at : at + end - start] = prompt.positions[:, start:end]
-        if prompt.tags is not None:
+        if prompt.tags is not None and prompt.tags[start:end].any():
+            if step.tags is None:
+                step.tags = np.zeros_like(step.offsets)
             step.tags[at : at + end - start] = prompt.tags[start:end]
         for span in () if prompt.cross_length else prompt.spans:
             rows = slice(*span.positions.searchsorted([start, end]))
@@ -119,6 +138,12 @@ class RowTable:
                 index = span.positions[rows] + (at - start)
                 step.media.append(MediaRows(span.key, rows))
                 step.media_index = index if step.media_index is None else np.concatenate([step.media_index, index])
+
+    def _add_seats(self, step: StepArrays, plan: Plan) -> None:
+        sequences = np.array([self._seats.get(chunk.row, -1) for chunk in plan.chunks])
+        admitted = np.array([self._seats.get(each.row, -1) for each in plan.admissions], np.int64)
+        memories = np.array([each.prompt.cross_length for each in plan.admissions], np.int64)
+        step.seats = SeatArrays(sequences.repeat(step.paging.counts), sequences, admitted.repeat(memories))
 
     def _add_cross(self, step: StepArrays, plan: Plan) -> None:
         slots = [np.zeros(0, np.int64)]

@@ -6,6 +6,7 @@ from torch import Tensor
 from shardline.models.contract.model import Batch, Model
 from shardline.models.kernels.layout import Paging
 from shardline.workers.collectives.pipeline import Pipe
+from shardline.workers.execution.adapters import Adapters
 from shardline.workers.execution.encoder import Encoder
 from shardline.workers.execution.graphs import DecodeGraphs, Recorder
 from shardline.workers.execution.rows import RowTable, StepArrays
@@ -24,6 +25,7 @@ class Runner:
         self._pipe = pipe
         self._rows = RowTable(limits.batch, limits.context, model.position_axes)
         self._encoder = Encoder(model, cache)
+        self._adapters = Adapters(model, cache)
         self._sampler = Sampler(limits.batch, limits.context, self._device)
         self.graphs = DecodeGraphs(model, self._caches, cache, self._sampler, limits, record) if record else None
 
@@ -36,6 +38,7 @@ class Runner:
         step = self._rows.prepare(plan)
         for admission in plan.admissions:
             self._sampler.admit(admission)
+        self._adapters.admit(plan.admissions)
         media = None
         if model.encodes:
             if plan.encode:
@@ -53,7 +56,8 @@ class Runner:
                 hidden = hidden.clone()  # The next replay may start before this is sent.
         else:
             batch, sampled = self._batch(step, media)
-            hidden = model(batch, carried)
+            with self._adapters.applied(step):
+                hidden = model(batch, carried)
         if not placement.is_last:
             self._pipe.send(hidden)
         if not placement.is_last or not len(step.sampled):
@@ -66,12 +70,12 @@ class Runner:
     def _batch(self, step: StepArrays, media: Tensor | None) -> tuple[Batch, Tensor]:
         """The step on the device, and the tokens whose logits are wanted."""
         pagings = [step.paging] if step.cross is None else [step.paging, step.cross]
-        arrays = [step.token_ids, step.rows, step.offsets, step.positions, step.tags, step.sampled]
+        arrays = [step.token_ids, step.rows, step.offsets, step.positions, step.sampled]
         for host in pagings:
             arrays += [host.slots, host.tables, host.starts, host.first, host.end]
-        if step.media_index is not None:
-            arrays.append(step.media_index)
-        token_ids, rows, offsets, positions, tags, sampled, *rest = upload_all(arrays, self._device)
+        arrays += [each for each in (step.media_index, step.tags) if each is not None]
+        token_ids, rows, offsets, positions, sampled, *rest = upload_all(arrays, self._device)
+        tags = None if step.tags is None else rest.pop()
         if (step.token_ids == IN_FLIGHT).any():
             token_ids = self._sampler.resolve(token_ids, rows, offsets)
         uploaded = []

@@ -43,7 +43,7 @@ class Sequence:
 
     def admission(self) -> Admission:
         answer = self.tokens[len(self.prompt.token_ids) :]
-        prompt = replace(self.prompt, pieces={})
+        prompt = replace(self.prompt, pieces={}, seat=self.prompt.seat and self.prompt.seat.hand_over())
         return Admission(self.row, prompt, answer, self.request.sampling, list(self.blocks), self.cross_blocks)
 
     def finish(self) -> Finish | None:
@@ -60,7 +60,11 @@ class Sequence:
     def digest(self, block: int) -> bytes:
         """Names everything that a full block's keys depend on."""
         for index in range(len(self._digests), block + 1):
-            before = self._digests[-1] if index else hashlib.sha256(self.request.tenant).digest()
+            before = self._digests[-1] if index else self._root()
             tokens = array("i", self.tokens[index * BLOCK_SIZE : (index + 1) * BLOCK_SIZE]).tobytes()
             self._digests.append(hashlib.sha256(b"".join([before, tokens, *self._media_in_block[index]])).digest())
         return self._digests[block]
+
+    def _root(self) -> bytes:
+        tenant, adapter = hashlib.sha256(self.request.tenant).digest(), self.prompt.adapter
+        return hashlib.sha256(tenant + (adapter.digest.encode() if adapter else b"")).digest()

@@ -38,8 +38,7 @@ class TextAndVisionExperts(Mixture):
     def forward(self, x: Tensor, tags: Tensor | None) -> Tensor:
         precise = x.float()
         logits = precise @ self.text_router
-        # Looking at the tags is free on a CPU. On a GPU it would wait for the device, and could not be captured.
-        if tags is None or (tags.is_cpu and not tags.any()):
+        if tags is None:
             return self.mix(x, [(self.text_experts, route(logits, self.k, self.choice_bias[0], self.least_sum))])
         vision = tags.bool().unsqueeze(1)
         logits = torch.where(vision, precise @ self.vision_router, logits)
@@ -70,7 +69,7 @@ class Ernie(DecoderModel):
         r"model\.(layers\.\d+\.mlp\.)gate\.weight_1": r"\1vision_router",
         r"model\.(layers\.\d+\.mlp\.)gate\.weight": r"\1text_router",
         r"model\.(layers\.\d+\.mlp\.)moe_statics\.e_score_correction_bias": r"\1choice_bias",
-        r"model\.": "",
+        r"model\.(language_model\.)?": "",
     }
     position_axes = 3
 

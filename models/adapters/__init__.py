@@ -1,0 +1,1 @@
+"""LoRA adapters: their files, and their arithmetic on one rank."""

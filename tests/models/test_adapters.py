@@ -1,0 +1,159 @@
+"""Adapters answer as the model that peft merges them into, and one that cannot be applied whole is refused."""
+
+import json
+import shutil
+from dataclasses import replace
+from functools import cache
+
+import pytest
+import torch
+from safetensors.torch import load, save_file
+
+from shardline.models.adapters.reading import AdapterReader
+from shardline.models.errors import InputError, SetupError
+from shardline.workers.local import local_engine
+from shardline.workers.requests import Request, Sampling
+from shardline.workers.scheduling.seats import Seats
+from shardline.workers.settings import EngineSettings
+from tests.families import SUBJECTS
+from tests.support.adapters import DECODER, adapt, declared, merged_reference
+from tests.support.conversations import build_prompt, load_prompter
+from tests.support.replay import record
+
+pytestmark = pytest.mark.filterwarnings("ignore:The following .*_pattern keys")
+
+TOKENS = 8
+GEMMA_EXTRAS = r"|.*language_model.*(linear_left|linear_right|per_layer_\w*(gate|projection)|altup_\w+\.\d)"
+OPTIONS = {
+    "all": {},
+    "some": {
+        "seed": 1,
+        "target_modules": DECODER + r".*(q_proj|v_proj|up_proj|down_proj|query_key_value|4h_to_h)" + GEMMA_EXTRAS,
+        "use_rslora": True,
+        "rank_pattern": {"v_proj": 2, r"1\.mlp\.\w+": 7},
+        "alpha_pattern": {"q_proj": 3, "query_key_value": 3},
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def cases(tiny, tmp_path_factory):
+    """For the base and two adapters, prompts with the reference's answers."""
+
+    @cache
+    def of(family):
+        subject, base, root = SUBJECTS[family], tiny(family), tmp_path_factory.mktemp(family)
+        references = {None: subject.reference(base)}
+        for name, options in OPTIONS.items():
+            reference = merged_reference(subject, base, root / name, **options)
+            references[declared(root / name)] = reference
+        prompter, conversations = load_prompter(base), list(subject.conversations().values())[:2]
+        return [
+            (replace(build_prompt(prompter, each), adapter=adapter), reference.answer(each, TOKENS))
+            for each in conversations
+            for adapter, reference in references.items()
+        ]
+
+    return of
+
+
+def start(folder, record=None, **settings):
+    return local_engine(EngineSettings(model=str(folder), dtype="float32", cache_tokens=8192, **settings), None, record)
+
+
+def assert_answers(engine, seats, cases):
+    sampling = Sampling(max_tokens=TOKENS, logprobs=0)
+    requests = [Request(index, replace(prompt), sampling) for index, (prompt, _) in enumerate(cases)]
+    assert all(map(seats.take, requests))
+    answers = engine.generate(requests)
+    for (index, outputs), (_, expected) in zip(answers.items(), cases, strict=True):
+        seats.leave(index)
+        assert [output.token for output in outputs] == expected.tokens
+        logprobs = torch.tensor([output.logprobs.chosen for output in outputs])
+        torch.testing.assert_close(logprobs, expected.logits.log_softmax(-1).amax(-1), atol=1e-3, rtol=0)
+    return [outputs[0].cached_tokens for outputs in answers.values()]
+
+
+@pytest.mark.parametrize("family", SUBJECTS)
+@pytest.mark.parametrize("shape", [{}, {"tp": 3, "step_tokens": 29}], ids=["whole", "tp3"])
+def test_a_mixed_batch_equals_the_merged_models(family, shape, tiny, cases):
+    (_, base), *adapted = cases(family)[:3]
+    assert all((each.logits[0] - base.logits[0]).abs().max() > 0.02 for _, each in adapted), "an adapter does nothing"
+    with start(tiny(family), **shape) as engine:
+        assert_answers(engine, Seats(str(tiny(family))), cases(family))
+
+
+@pytest.mark.parametrize("family", ["gemma3n", "mllama"])
+def test_pipelined_and_beside_graphs(family, tiny, cases):
+    with start(tiny(family), record, tp=2, pp=2, max_batch=4) as engine:
+        seats = Seats(str(tiny(family)))
+        assert_answers(engine, seats, cases(family))
+        assert_answers(engine, seats, cases(family)[:1])
+
+
+def test_adapters_take_turns_in_one_seat_and_share_no_blocks(tiny, cases):
+    seats, (base, first, second) = Seats(str(tiny("llava")), count=1), cases("llava")[3:]
+    with start(tiny("llava")) as engine:
+        cached = [assert_answers(engine, seats, [case])[0] for case in (base, first, second, first, base)]
+    assert [bool(each) for each in cached] == [False, False, False, True, True]
+    assert seats.take(Request(0, replace(first[0]), None))
+    assert not seats.take(Request(1, replace(second[0]), None))
+
+
+@pytest.fixture
+def folder(cases, tmp_path):
+    return shutil.copytree(cases("llava")[1][0].adapter.folder, tmp_path / "adapter")
+
+
+def assert_refused(tiny, folder, cause):
+    with pytest.raises(SetupError, match=cause):
+        AdapterReader(tiny("llava")).read(declared(folder))
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"target_modules": ["q_proj"]}, r"vision_tower.*q_proj is not one of the decoder's"),
+        ({"target_modules": ["lm_head"]}, "lm_head is not one of the decoder's"),
+        ({"target_modules": ["embed_tokens"]}, "embed_tokens.lora_embedding_A is not a LoRA factor"),
+        ({"use_dora": True}, "use_dora"),
+        ({"modules_to_save": ["multi_modal_projector"]}, "modules_to_save"),
+        ({"init_lora_weights": "pissa"}, "pissa"),
+        ({"size": 1e9}, "not numbers within"),
+    ],
+)
+def test_what_would_not_be_applied_is_refused_by_name(options, cause, tiny, tmp_path):
+    adapt(SUBJECTS["llava"].reference(tiny("llava")).model, tmp_path, **options)
+    assert_refused(tiny, tmp_path, cause)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"peft_type": "IA3"}, "IA3"),
+        ({"bias": "all"}, "bias='all'"),
+        ({"some_new_option": 1}, "some_new_option"),
+        ({"r": 5}, r"must be floats of \(5, "),
+        ({"r": 0}, "malformed"),
+        ({"lora_alpha": float("nan")}, "not numbers"),
+        ({"rank_pattern": {"(": 1}}, "malformed"),
+    ],
+)
+def test_a_bad_config_is_refused(change, cause, tiny, folder):
+    path = folder / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    assert_refused(tiny, folder, cause)
+
+
+def test_damaged_changed_and_vanished_files(tiny, folder, cases):
+    request = Request(0, replace(cases("llava")[0][0], adapter=declared(folder)), None)
+    path, seats = folder / "adapter_model.safetensors", Seats(str(tiny("llava")))
+    save_file(dict(sorted(load(path.read_bytes()).items())[1:]), path)
+    assert_refused(tiny, folder, "lora_A.weight is missing")
+    path.write_bytes(path.read_bytes()[:-9])
+    assert_refused(tiny, folder, "malformed")
+    with pytest.raises(InputError, match="have changed"):
+        seats.take(request)
+    path.unlink()
+    with pytest.raises(InputError, match="No such file"):
+        seats.take(request)
