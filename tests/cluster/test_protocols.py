@@ -122,6 +122,15 @@ def test_a_chat_stream_adds_up_and_ends_with_the_usage(api, expected):
     assert (last.choices, last.usage.completion_tokens) == ([], 24)
 
 
+def test_response_format_holds_the_answer_to_a_schema(api):
+    schema = {"type": "array", "items": {"enum": ["yes", "no"]}, "minItems": 2, "maxItems": 2}
+    named = {"type": "json_schema", "json_schema": {"name": "votes", "strict": True, "schema": schema}}
+    answer = chat(api, response_format=named, max_tokens=100, extra_body=None)
+    assert [vote in ("yes", "no") for vote in json.loads(answer.choices[0].message.content)] == [True, True]
+    answer = chat(api, response_format={"type": "json_object"}, max_tokens=4, extra_body=None)
+    assert answer.choices[0].message.content.startswith("{")
+
+
 def test_large_bodies_get_the_same_answer_up_to_the_limit(api, kserve, expected):
     padded = PNG + bytes(3 * 2**20)
     assert chat(api, image=padded).choices[0].message.content == expected.text
@@ -135,6 +144,7 @@ def test_large_bodies_get_the_same_answer_up_to_the_limit(api, kserve, expected)
     assert caught.value.status_code == 413
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")  # The client says so of translations.
 def test_speech_is_the_native_answer(api, native):
     sound, short = audio_file(tone()), {"max_tokens": 8}
     request = {"model": "gemma3n", "file": ("speech.wav", sound), "extra_body": short}
@@ -183,6 +193,12 @@ def test_only_health_and_metrics_are_open_over_http(server, api):
         assert http(server, "/v1/chat/completions", body, **KEY)[0] == 400
     for kind in ("multipart/form-data", "multipart/form-data; boundary=x", "application/json"):
         assert http(server, "/v1/audio/transcriptions", b"--x\r\nno", **KEY, **{"Content-Type": kind})[0] == 400
+
+
+def test_a_program_can_hold_both_tritons_client_and_a_server():
+    from shardline.cluster.protocols.kserve import SERVICE
+
+    assert triton.service_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"].full_name == SERVICE
 
 
 def test_kserve_describes_itself(kserve):
