@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from shardline.models import kernels
 from shardline.models.blocks.mlp import MLP
@@ -106,8 +105,7 @@ class GridAttention(nn.Module):
         qkv, results = self.qkv(x), []
         kernels.rotate(qkv[:, : qkv.shape[1] // 3 * 2], rotation)
         for grid, run in zip(grids, qkv.split([math.prod(grid) for grid in grids]), strict=True):
-            queries, keys, values = run.unflatten(0, (grid.frames, -1)).transpose(1, 2).chunk(3, 1)
-            results.append(F.scaled_dot_product_attention(queries, keys, values).transpose(1, 2).reshape(len(run), -1))
+            results.append(kernels.full_attention(run.unflatten(0, (grid.frames, -1))).flatten(0, 1))
         return self.proj(results[0] if len(results) == 1 else torch.cat(results))
 
 

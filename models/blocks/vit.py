@@ -1,14 +1,12 @@
-"""The vision transformer of CLIP and SigLIP. Other towers reuse its layer."""
+"""The vision transformer of CLIP and SigLIP."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
+from shardline.models import kernels
 from shardline.models.blocks.mlp import MLP
-from shardline.models.kernels.layout import Rotation
-from shardline.models.kernels.plain.elementwise import rotate
 from shardline.models.parallel.group import Group
 from shardline.models.parallel.layers import Cut, Linear, QKVLinear, RowLinear
 from shardline.models.parallel.split import own_heads
@@ -17,39 +15,25 @@ from shardline.models.parallel.split import own_heads
 class VisionAttention(nn.Module):
     def __init__(self, group: Group, width: int, heads: int, bias: bool = True) -> None:
         super().__init__()
-        self.heads = own_heads(group, heads, heads, width // heads)
-        self.qkv_proj: Linear = QKVLinear(width, self.heads, bias)
-        self.out_proj = RowLinear(group, self.heads.query.times(self.heads.dim), width, bias)
+        held = own_heads(group, heads, heads, width // heads)
+        self.qkv_proj = QKVLinear(width, held, bias)
+        self.out_proj = RowLinear(group, held.query.times(held.dim), width, bias)
 
-    def forward(self, x: Tensor, mask: Tensor | None = None, rotation: Rotation | None = None) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         """`x` is [images, patches, width]."""
-        return self.join(F.scaled_dot_product_attention(*self.split(x, rotation), mask))
-
-    def split(self, x: Tensor, rotation: Rotation | None = None) -> tuple[Tensor, Tensor, Tensor]:
-        """The queries, keys and values, each as [images, heads, patches, dim]."""
-        qkv = self.qkv_proj(x).view(*x.shape[:2], -1, self.heads.dim)
-        if rotation:
-            rotate(qkv[:, :, : 2 * len(self.heads.query)], rotation)
-        queries, keys, values = qkv.transpose(1, 2).chunk(3, 1)
-        return queries, keys, values
-
-    def join(self, attended: Tensor) -> Tensor:
-        return self.out_proj(attended.transpose(1, 2).flatten(2))
+        return self.out_proj(kernels.full_attention(self.qkv_proj(x)))
 
 
 class VisionLayer(nn.Module):
-    def __init__(
-        self, group: Group, width: int, inner: int, heads: int, activation: str, eps: float, bias: bool = True
-    ) -> None:
-        """`bias` is that of the attention."""
+    def __init__(self, group: Group, width: int, inner: int, heads: int, activation: str, eps: float) -> None:
         super().__init__()
         self.layer_norm1 = nn.LayerNorm(width, eps)
-        self.self_attn = VisionAttention(group, width, heads, bias)
+        self.self_attn = VisionAttention(group, width, heads)
         self.layer_norm2 = nn.LayerNorm(width, eps)
         self.mlp = MLP(group, width, inner, activation)
 
-    def forward(self, x: Tensor, mask: Tensor | None = None, rotation: Rotation | None = None) -> Tensor:
-        x = self.self_attn(self.layer_norm1(x), mask, rotation).add_(x)
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.self_attn(self.layer_norm1(x)).add_(x)
         return self.mlp(self.layer_norm2(x)).add_(x)
 
 

@@ -31,12 +31,12 @@ class TileLayer(nn.Module):
     def forward(self, x: Tensor, real: int) -> Tensor:
         """The first `real` tokens see every token, and the padding after them sees only them. Two calls say so
         without a mask, which would be large and would rule out the fastest attention kernels."""
-        queries, keys, values = self.self_attn.split(self.input_layernorm(x))
+        queries, keys, values = self.self_attn.qkv_proj(self.input_layernorm(x)).transpose(1, 2).chunk(3, 1)
         attended = [
             F.scaled_dot_product_attention(queries[:, :, :real], keys, values),
             F.scaled_dot_product_attention(queries[:, :, real:], keys[:, :, :real], values[:, :, :real]),
         ]
-        x = _add(x, self.self_attn.join(torch.cat(attended, 2)), self.gate_attn)
+        x = _add(x, self.self_attn.out_proj(torch.cat(attended, 2).transpose(1, 2).flatten(2)), self.gate_attn)
         return _add(x, self.mlp(self.post_attention_layernorm(x)), self.gate_ffn)
 
 

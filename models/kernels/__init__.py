@@ -12,10 +12,23 @@ from torch import Tensor
 from shardline.models.kernels.plain import attention as _attention
 from shardline.models.kernels.plain import elementwise as _elementwise
 from shardline.models.kernels.plain import experts as _experts
+from shardline.models.kernels.plain import products as _products
 from shardline.models.kernels.plain import sampling as _sampling
 from shardline.models.kernels.plain.elementwise import store
 
-__all__ = ["add_rms_norm", "experts", "gated", "paged_attention", "rotate", "rotate_and_store", "sample", "store"]
+__all__ = [
+    "add_rms_norm",
+    "experts",
+    "full_attention",
+    "gated",
+    "paged_attention",
+    "panel_product",
+    "quantize_rows",
+    "rotate",
+    "rotate_and_store",
+    "sample",
+    "store",
+]
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -23,13 +36,17 @@ R = TypeVar("R")
 _on_cpu: dict[str, Callable[..., Any]] = {}
 
 
-def _by_device(plain: Callable[Concatenate[Tensor, P], R]) -> Callable[Concatenate[Tensor, P], R]:
-    """On a GPU, run the function of the same module and name in `gpu`, whose import brings in Triton."""
+def _by_device(
+    plain: Callable[Concatenate[Tensor, P], R], in_triton: bool = True
+) -> Callable[Concatenate[Tensor, P], R]:
+    """Run the function of the same name in `gpu`, whose import brings in Triton, or in `cpu`, once that is compiled."""
     name = plain.__name__
 
     @cache
     def on_gpu() -> Callable[Concatenate[Tensor, P], R]:
-        return getattr(importlib.import_module(plain.__module__.replace(".plain.", ".gpu.")), name)
+        return (
+            getattr(importlib.import_module(plain.__module__.replace(".plain.", ".gpu.")), name) if in_triton else plain
+        )
 
     @wraps(plain)
     def kernel(x: Tensor, /, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -51,8 +68,11 @@ def compile_for_cpu() -> None:
 
 add_rms_norm = _by_device(_elementwise.add_rms_norm)
 experts = _by_device(_experts.experts)
+full_attention = _by_device(_attention.full_attention, in_triton=False)
 gated = _by_device(_elementwise.gated)
 paged_attention = _by_device(_attention.paged_attention)
+panel_product = _by_device(_products.panel_product, in_triton=False)
+quantize_rows = _by_device(_products.quantize_rows, in_triton=False)
 rotate = _by_device(_elementwise.rotate)
 rotate_and_store = _by_device(_elementwise.rotate_and_store)
 sample = _by_device(_sampling.sample)

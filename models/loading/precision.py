@@ -1,5 +1,6 @@
 """Chooses number formats for a device."""
 
+import sys
 from dataclasses import dataclass
 
 import torch
@@ -27,13 +28,23 @@ class Precision:
 def choose_precision(dtype: str, device: torch.device, quantize: str | None = None) -> Precision:
     if device.type == "cuda":
         return _gpu_precision(dtype, torch.cuda.get_device_capability(device), quantize)
+    return _cpu_precision(dtype, quantize)
+
+
+def _cpu_precision(dtype: str, quantize: str | None) -> Precision:
+    if quantize == "fp8":
+        raise SetupError("Quantizing to fp8 needs a GPU, and this replica runs on CPUs; int8 works there.")
+    is_tuned = sys.platform == "linux" and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
     if quantize:
-        raise SetupError(f"Quantizing to {quantize} needs a GPU, and this replica runs on CPUs.")
-    if dtype != "auto":
-        return Precision(getattr(torch, dtype))
-    if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
-        return Precision(torch.float32)
-    return Precision(torch.float32, products.half_weights, products.half_weights)
+        if not is_tuned or dtype not in ("auto", "float32"):
+            raise SetupError("Quantizing to int8 needs float32 activations, and Linux on a processor with AVX2.")
+        tower = products.int8_products if torch.cpu._is_vnni_supported() else products.int8_weights
+        return Precision(torch.float32, products.int8_weights, tower)
+    if dtype != "auto" or not is_tuned:
+        return Precision(torch.float32 if dtype == "auto" else getattr(torch, dtype))
+    # Without the instructions for it, bfloat16 is several times slower than float32.
+    tower = products.bfloat16_products if torch.cpu._is_avx512_bf16_supported() else products.half_weights
+    return Precision(torch.float32, products.half_weights, tower)
 
 
 def _gpu_precision(dtype: str, capability: tuple[int, int], quantize: str | None) -> Precision:
@@ -43,6 +54,8 @@ def _gpu_precision(dtype: str, capability: tuple[int, int], quantize: str | None
     if capability < (8, 0):
         raise SetupError(f"This GPU is {name}, and the kernels need sm_80 (Ampere) or later.")
     number_format = torch.bfloat16 if dtype == "auto" else getattr(torch, dtype)
+    if quantize == "int8":
+        raise SetupError("Quantizing to int8 is for CPUs, and this replica runs on GPUs; fp8 works there.")
     if not quantize:
         return Precision(number_format, gpu.native)
     if capability < (8, 9):

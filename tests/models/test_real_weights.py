@@ -9,7 +9,7 @@ from shardline.models.registry import load_prompter
 from shardline.workers.local import local_engine
 from shardline.workers.requests import Request, Sampling
 from shardline.workers.settings import EngineSettings
-from tests.support.agreement import agreement, one_tile, photo_prompts
+from tests.support.agreement import agreement, float32_answers, one_tile, photo_prompts
 from tests.support.conversations import ask, build_prompt
 from tests.support.subject import Reference
 
@@ -51,7 +51,10 @@ def test_float32_equals_transformers(smolvlm, cases, tp):
         np.testing.assert_allclose([output.logprobs.chosen for output in outputs], chosen, atol=1e-3)
 
 
-def test_default_settings_agree_with_float32(smolvlm, tmp_path):
+def test_default_settings_and_int8_agree_with_float32(smolvlm, tmp_path):
     folder = one_tile(smolvlm, tmp_path)
-    shares = agreement(folder, photo_prompts(folder, 8), 64, [{"tp": 1}, {"tp": 2}])
-    assert min(shares) >= 0.99
+    prompts = photo_prompts(folder, 20)
+    truths = float32_answers(folder, prompts, 64)
+    for tp in (1, 2):
+        assert agreement(folder, prompts, truths, tp=tp) >= 0.99
+        assert agreement(folder, prompts, truths, tp=tp, quantize="int8") >= 0.93

@@ -52,20 +52,17 @@ def photo_prompts(folder, count):
     return [build_prompt(prompter, ask(photograph, question)) for question, photograph in pairs]
 
 
-def agreement(folder, prompts, tokens, variants):
-    """A share for each variant of the settings, over the positions up to each answer's end."""
-    end = frozenset({load_prompter(folder).tokenizer.eos_token_id})
+def float32_answers(folder, prompts, tokens):
+    sampling = Sampling(max_tokens=tokens, stop_tokens=frozenset({load_prompter(folder).tokenizer.eos_token_id}))
     with local_engine(EngineSettings(model=str(folder), dtype="float32")) as engine:
-        sampling = Sampling(max_tokens=tokens, stop_tokens=end)
         outputs = engine.generate(Request(index, prompt, sampling) for index, prompt in enumerate(prompts))
-    truths = [[output.token for output in each] for each in outputs.values()]
-    return [_forced(EngineSettings(model=str(folder), **variant), prompts, truths) for variant in variants]
+    return [[output.token for output in each] for each in outputs.values()]
 
 
-def _forced(settings, prompts, truths):
+def agreement(folder, prompts, truths, **settings):
     """Decodes step by step, as serving does, but puts float32's token in the place of each that is sampled."""
     matches = []
-    with local_engine(settings) as engine:
+    with local_engine(EngineSettings(model=str(folder), **settings)) as engine:
         scheduler, settle = engine.scheduler, engine.scheduler.settle
 
         def settle_on_the_truth(samples):

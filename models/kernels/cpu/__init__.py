@@ -1,9 +1,18 @@
-"""Float32 kernels for a CPU's decode steps, where a dozen small PyTorch operations cost more than their arithmetic.
+"""Float32 kernels for x86 CPUs. Numba compiles them as this package is imported, and caches them on disk.
 
-Numba compiles them as this package is imported, without a system compiler, and caches them on disk.
+The cache notices a change only in a kernel's own file: after editing a helper, delete this folder's __pycache__.
 """
 
-from shardline.models.kernels.cpu.attention import paged_attention
+from shardline.models.kernels.cpu.attention import full_attention, paged_attention
 from shardline.models.kernels.cpu.elementwise import add_rms_norm, gated, rotate_and_store
+from shardline.models.kernels.cpu.products import panel_product, quantize_rows
 
-__all__ = ["add_rms_norm", "gated", "paged_attention", "rotate_and_store"]
+__all__ = [
+    "add_rms_norm",
+    "full_attention",
+    "gated",
+    "paged_attention",
+    "panel_product",
+    "quantize_rows",
+    "rotate_and_store",
+]

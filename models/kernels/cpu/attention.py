@@ -1,118 +1,114 @@
-"""Attention for single tokens that reads the cache where it lies."""
+"""Attention for runs of tokens, as two matrix products a tile of queries at a time."""
 
 from typing import Any
 
 import numpy as np
+import torch
 from numba import carray
 from torch import Tensor
 
-from shardline.models.contract.blocks import BLOCK_SIZE
-from shardline.models.kernels.cpu.jit import (
-    as_bits,
-    exp,
-    floats,
-    from_bits,
-    inlined,
-    integers,
-    kernel,
-    thread_count,
-    thread_index,
-)
-from shardline.models.kernels.cpu.lanes import LANES, load, multiply_add, prefetch, splat, store, total
+from shardline.models.kernels.cpu.decoding import attend_singly, slot_of, softmax
+from shardline.models.kernels.cpu.jit import as_bits, floats, from_bits, inlined, integers, kernel, own_run
+from shardline.models.kernels.cpu.lanes import LANES
+from shardline.models.kernels.cpu.tile import float32_tile
 from shardline.models.kernels.layout import Paging
-from shardline.models.kernels.plain import attention as plain
+from shardline.models.kernels.panels import PANEL, TILE_ROWS
 
 NO_WINDOW = 2**40
-AHEAD = 8
-"""How many keys early a key is fetched. The processor does not foresee these jumps by itself."""
 
 
 def paged_attention(queries: Tensor, cache: Tensor, paging: Paging, scale: float, window: int | None = None) -> Tensor:
     tokens, heads, dim = queries.shape
-    if "singles" not in paging.memo:
-        paging.memo["singles"] = _split(paging)
-    singles, rest = paging.memo["singles"]
-    if not singles or dim % LANES:
-        return plain.paged_attention(queries, cache, paging, scale, window)
-    queries, result, tables = queries.contiguous(), queries.new_empty(tokens, heads * dim), paging.tables
-    pointers = queries.data_ptr(), cache.data_ptr(), tables.data_ptr(), paging.first.data_ptr(), paging.end.data_ptr()
-    sizes = singles, heads, cache.shape[2] // 2, dim, tables.stride(0), window or NO_WINDOW
-    _attend(True, *pointers, result.data_ptr(), *sizes, as_bits(scale))
-    if rest:
-        # Longer chunks are matrix products, which PyTorch does better.
-        result[singles:] = plain.paged_attention(queries[singles:], cache, rest, scale, window)
+    if "cpu" not in paging.memo:
+        indices = [each.long().contiguous() for each in (paging.tables, paging.first, paging.end, paging.starts)]
+        singles = next((index for index, count in enumerate(paging.counts) if count > 1), len(paging.counts))
+        # The tensors are kept so that their addresses stay good.
+        paging.memo["cpu"] = [each.data_ptr() for each in indices], paging.tables.shape[1], singles, indices
+    (*indices, starts), table_width, singles, _ = paging.memo["cpu"]
+    queries, result = queries.contiguous(), torch.empty(tokens, heads * dim, dtype=torch.float32)
+    shape = heads, cache.shape[2] // 2, dim, table_width, window or NO_WINDOW, as_bits(scale)
+    arguments = queries.data_ptr(), cache.data_ptr(), result.data_ptr(), *indices, *shape
+    if singles := 0 if dim % LANES else singles:
+        attend_singly(True, *arguments, singles)
+    if singles < tokens:
+        _attend(True, *arguments, starts, singles, len(paging.counts), heads * dim, 2 * shape[1] * dim)
     return result
 
 
-def _split(paging: Paging) -> tuple[int, Paging | None]:
-    """How many sequences have one token, and the others."""
-    singles = next((index for index, count in enumerate(paging.counts) if count > 1), len(paging.counts))
-    if singles == len(paging.counts):
-        return singles, None
-    tables, starts, first, end = (each[singles:] for each in (paging.tables, paging.starts, paging.first, paging.end))
-    return singles, Paging(
-        paging.slots, tables, starts - singles, first, end, paging.counts[singles:], paging.lengths[singles:]
-    )
+def full_attention(qkv: Tensor) -> Tensor:
+    images, patches, heads, dim = qkv.shape
+    qkv, heads = qkv.contiguous(), heads // 3
+    result = qkv.new_empty(images, patches, heads * dim)
+    first, end = torch.tensor([[0], [patches]]).repeat(1, images * patches)
+    starts = torch.arange(images + 1) * patches
+    pointers = qkv.data_ptr(), qkv[0, 0, heads].data_ptr(), result.data_ptr(), 0, first.data_ptr(), end.data_ptr()
+    shape = heads, heads, dim, 0, NO_WINDOW, as_bits(dim**-0.5)
+    _attend(True, *pointers, *shape, starts.data_ptr(), 0, images, 3 * heads * dim, 3 * heads * dim)
+    return result
 
 
 @inlined
-def _scores(queries: Any, keys: Any, slots: Any, columns: Any, dim: int) -> Any:
-    """Keys are the outer loop, here and in `_mix`, so that the cache is read in the order in which it lies."""
-    scores = np.empty((len(columns), len(slots)), np.float32)
+def _pack(keys: Any, values: Any, source: Any, slots: Any, values_at: int, dim: int) -> None:
+    """One head's keys and values, as panels."""
     for key in range(len(slots)):
-        ahead = slots[min(key + AHEAD, len(slots) - 1)] - slots[key]
-        for head in range(len(columns)):
-            dot, place = splat(0), slots[key] + columns[head]
-            for at in range(0, dim, LANES):
-                prefetch(keys, place + at + ahead)
-                dot = multiply_add(load(queries, head * dim + at), load(keys, place + at), dot)
-            scores[head, key] = total(dot)
-    return scores
-
-
-@inlined
-def _softmax(scores: Any, scale: Any) -> None:
-    for head in range(scores.shape[0]):
-        highest, mass = np.float32(-np.inf), np.float32(0)
-        for key in range(scores.shape[1]):
-            highest = max(highest, scores[head, key])
-        for key in range(scores.shape[1]):
-            scores[head, key] = exp((scores[head, key] - highest) * scale)
-            mass += scores[head, key]
-        for key in range(scores.shape[1]):
-            scores[head, key] /= mass
-
-
-@inlined
-def _mix(results: Any, weights: Any, values: Any, slots: Any, columns: Any, dim: int) -> None:
-    for at in range(len(columns) * dim):
-        results[at] = 0
-    for key in range(len(slots)):
-        ahead = slots[min(key + AHEAD, len(slots) - 1)] - slots[key]
-        for head in range(len(columns)):
-            weight, place = splat(weights[head, key]), slots[key] + columns[head]
-            for at in range(0, dim, LANES):
-                prefetch(values, place + at + ahead)
-                sum_so_far = load(results, head * dim + at)
-                store(results, head * dim + at, multiply_add(weight, load(values, place + at), sum_so_far))
+        for at in range(dim):
+            keys[key // PANEL, at, key % PANEL] = source[slots[key] + at]
+        for panel in range(values.shape[0]):
+            for at in range(min(PANEL, dim - panel * PANEL)):
+                values[panel, key, at] = source[slots[key] + values_at + panel * PANEL + at]
 
 
 @kernel
 def _attend(arguments: Any) -> None:
-    queries, cache, tables, firsts, ends, results = carray(arguments, 13)[:6]
-    tokens, heads, kv_heads, dim, table_width, window, scale = carray(arguments, 13)[6:]
-    # With few tokens, threads divide each one's heads.
-    parts = min(heads, thread_count()) if tokens < 2 * thread_count() else 1
-    for task in range(thread_index(), tokens * parts, thread_count()):
-        token, part = divmod(task, parts)
-        own = np.arange(heads * part // parts, heads * (part + 1) // parts)
-        end = integers(ends)[token]
-        first = min(end, max(integers(firsts)[token], end - window))
-        table = integers(tables + 8 * token * table_width)
-        slots = np.empty(end - first, np.int64)
-        for key in range(first, end):
-            slots[key - first] = (table[key // BLOCK_SIZE] * BLOCK_SIZE + key % BLOCK_SIZE) * 2 * kv_heads * dim
-        start, columns = 4 * (token * heads + own[0]) * dim, own // (heads // kv_heads) * dim
-        weights = _scores(floats(queries + start), floats(cache), slots, columns, dim)
-        _softmax(weights, from_bits(scale))
-        _mix(floats(results + start), weights, floats(cache + 4 * kv_heads * dim), slots, columns, dim)
+    """Without tables, a sequence's keys lie in a row, where its queries do."""
+    queries, cache, results, tables, firsts, ends, heads, kv_heads, dim, table_width = carray(arguments, 17)[:10]
+    window, scale, starts, first_sequence, sequences, query_width, slot_width = carray(arguments, 17)[10:]
+    for sequence in range(first_sequence, sequences):
+        start, count = integers(starts)[sequence], integers(starts)[sequence + 1] - integers(starts)[sequence]
+        end = carray(integers(ends + 8 * start), count)
+        first = np.empty(count, np.int64)
+        base = length = end[0]
+        for row in range(count):
+            first[row] = min(end[row], max(integers(firsts)[start + row], end[row] - window))
+            base, length = min(base, first[row]), max(length, end[row])
+        length -= base
+        slots, table = np.empty(length, np.int64), integers(tables + 8 * sequence * table_width)
+        for key in range(length):
+            slots[key] = (slot_of(table, base + key) if tables else start + base + key) * slot_width
+
+        keys = np.zeros((length // PANEL + 1, dim, PANEL), np.float32)
+        values = np.zeros((-(-dim // PANEL), length + 1, PANEL), np.float32)
+        scores, mixed = (
+            np.empty((TILE_ROWS, len(keys) * PANEL), np.float32),
+            np.empty((TILE_ROWS, len(values) * PANEL), np.float32),
+        )
+        scores_at, mixed_at = np.int64(scores.ctypes.data), np.int64(mixed.ctypes.data)
+        tiles, packed, idle = -(-count // TILE_ROWS), -1, (scores_at, 0)
+        for task in own_run(heads * tiles):
+            head, top = task // tiles, task % tiles * TILE_ROWS
+            kv_head = head // (heads // kv_heads)
+            if packed != kv_head:
+                _pack(keys, values, floats(cache + 4 * kv_head * dim), slots, kv_heads * dim, dim)
+                packed = kv_head
+            rows, low, high = min(TILE_ROWS, count - top), length, 0
+            for row in range(top, top + rows):
+                low, high = min(low, first[row] - base), max(high, end[row] - base)
+
+            asking = queries + 4 * ((start + top) * query_width + head * dim), query_width
+            for panel in range(low // PANEL, -(-high // PANEL)):
+                into = scores_at + 4 * panel * PANEL, scores.shape[1]
+                float32_tile(rows, dim, asking, np.int64(keys[panel].ctypes.data), into, idle)
+            for row in range(rows):
+                seen_from, seen_to = first[top + row] - base, end[top + row] - base
+                scores[row, low:seen_from] = 0
+                scores[row, seen_to:high] = 0
+                softmax(
+                    floats(scores_at + 4 * (row * scores.shape[1] + seen_from)), seen_to - seen_from, from_bits(scale)
+                )
+            for panel in range(len(values)):
+                weights, into = (scores_at + 4 * low, scores.shape[1]), (mixed_at + 4 * panel * PANEL, mixed.shape[1])
+                float32_tile(rows, high - low, weights, np.int64(values[panel, low:].ctypes.data), into, idle)
+            for row in range(rows):
+                result = floats(results + 4 * ((start + top + row) * heads + head) * dim)
+                for at in range(dim):
+                    result[at] = mixed[row, at]

@@ -25,6 +25,12 @@ thread_count: Any = types.ExternalFunction("omp_get_num_threads", types.int32())
 inlined: Callable[[Any], Any] = numba.njit(inline="always", **OPTIONS)
 
 
+@inlined
+def own_run(tasks: int) -> range:
+    """This thread's share of the tasks, in one piece."""
+    return range(tasks * thread_index() // thread_count(), tasks * (thread_index() + 1) // thread_count())
+
+
 def kernel(function: Callable[[Any], None]) -> Callable[..., None]:
     """`function` gets a pointer to integer arguments, and each thread runs it. Call the result with whether the work
     is worth more than one thread, and then those integers."""
@@ -51,6 +57,8 @@ def _pointer_to(element: Any) -> Any:
 
 floats = _pointer_to(types.float32)
 integers = _pointer_to(types.int64)
+int32s = _pointer_to(types.int32)
+int8s = _pointer_to(types.int8)
 
 
 def are_dense(*tensors: torch.Tensor) -> bool:

@@ -10,6 +10,7 @@ from numba.extending import intrinsic, models, register_model
 
 LANES = 16
 _VECTOR = ir.VectorType(ir.FloatType(), LANES)
+_WORD = ir.IntType(32)
 _FAST = ("reassoc", "contract", "nsz")
 
 
@@ -22,66 +23,77 @@ _LANES = Lanes()
 register_model(Lanes)(lambda manager, kind: models.PrimitiveModel(manager, kind, _VECTOR))
 
 
+def emit_load(builder: Any, pointer: Any, index: Any, kind: Any = _VECTOR) -> Any:
+    return builder.load(builder.bitcast(builder.gep(pointer, [index]), kind.as_pointer()), align=1)
+
+
+def emit_store(builder: Any, pointer: Any, index: Any, value: Any) -> None:
+    builder.store(value, builder.bitcast(builder.gep(pointer, [index]), value.type.as_pointer()), align=1)
+
+
+def emit_splat(builder: Any, value: Any, kind: Any = _VECTOR) -> Any:
+    first = builder.insert_element(kind(None), value, _WORD(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(_WORD, kind.count)(None))
+
+
+def emit_multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    return builder.fadd(builder.fmul(a, b, flags=_FAST), c, flags=_FAST)
+
+
+def emit_prefetch(builder: Any, pointer: Any, index: Any) -> None:
+    """Any address is safe."""
+    kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _WORD, _WORD, _WORD])
+    address = builder.bitcast(builder.gep(pointer, [index]), cgutils.voidptr_t)
+    for_reading, second_level, as_data = _WORD(0), _WORD(2), _WORD(1)
+    fetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(fetch, [address, for_reading, second_level, as_data])
+
+
+def _emit_reduce(builder: Any, operation: str, *arguments: Any) -> Any:
+    kind = ir.FunctionType(ir.FloatType(), [argument.type for argument in arguments])
+    reduce = cgutils.get_or_insert_function(builder.module, kind, f"llvm.vector.reduce.{operation}.v{LANES}f32")
+    return builder.call(reduce, arguments, fastmath=_FAST)
+
+
 def _instruction(signature: Any, emit: Callable[..., Any]) -> tuple[Any, Any]:
     return signature, lambda _context, builder, _signature, arguments: emit(builder, *arguments)
 
 
-def _address(builder: Any, pointer: Any, index: Any) -> Any:
-    return builder.bitcast(builder.gep(pointer, [index]), _VECTOR.as_pointer())
-
-
 @intrinsic
 def load(_: Any, pointer: Any, index: Any) -> Any:
-    return _instruction(_LANES(pointer, types.int64), lambda b, *at: b.load(_address(b, *at), align=4))
+    return _instruction(_LANES(pointer, types.int64), emit_load)
 
 
 @intrinsic
 def store(_: Any, pointer: Any, index: Any, value: Any) -> Any:
-    def emit(builder: Any, pointer: Any, index: Any, value: Any) -> Any:
-        builder.store(value, _address(builder, pointer, index), align=4)
-        return value
-
-    return _instruction(_LANES(pointer, types.int64, _LANES), emit)
+    return _instruction(types.void(pointer, types.int64, _LANES), emit_store)
 
 
 @intrinsic
 def splat(_: Any, value: Any) -> Any:
-    def emit(builder: Any, value: Any) -> Any:
-        first = builder.insert_element(_VECTOR(None), value, ir.IntType(32)(0))
-        return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), LANES)(None))
-
-    return _instruction(_LANES(types.float32), emit)
+    return _instruction(_LANES(types.float32), emit_splat)
 
 
 @intrinsic
 def multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
-    def emit(builder: Any, a: Any, b: Any, c: Any) -> Any:
-        return builder.fadd(builder.fmul(a, b, flags=_FAST), c, flags=_FAST)
-
-    return _instruction(_LANES(_LANES, _LANES, _LANES), emit)
-
-
-@intrinsic
-def total(_: Any, value: Any) -> Any:
-    def emit(builder: Any, value: Any) -> Any:
-        kind = ir.FunctionType(ir.FloatType(), [ir.FloatType(), _VECTOR])
-        reduce = cgutils.get_or_insert_function(builder.module, kind, f"llvm.vector.reduce.fadd.v{LANES}f32")
-        return builder.call(reduce, [ir.FloatType()(0), value], fastmath=_FAST)
-
-    return _instruction(types.float32(_LANES), emit)
+    return _instruction(_LANES(_LANES, _LANES, _LANES), emit_multiply_add)
 
 
 @intrinsic
 def prefetch(_: Any, pointer: Any, index: Any) -> Any:
-    """Start fetching what `load` will want. Any address is safe."""
+    return _instruction(types.void(pointer, types.int64), emit_prefetch)
 
-    def emit(builder: Any, pointer: Any, index: Any) -> Any:
-        word = ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
-        fetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(
-            fetch, [builder.bitcast(builder.gep(pointer, [index]), cgutils.voidptr_t), word(0), word(3), word(1)]
-        )
-        return index
 
-    return _instruction(types.int64(pointer, types.int64), emit)
+@intrinsic
+def total(_: Any, value: Any) -> Any:
+    return _instruction(types.float32(_LANES), lambda b, lanes: _emit_reduce(b, "fadd", ir.FloatType()(0), lanes))
+
+
+@intrinsic
+def larger(_: Any, a: Any, b: Any) -> Any:
+    return _instruction(_LANES(_LANES, _LANES), lambda b, x, y: b.select(b.fcmp_ordered(">", x, y), x, y))
+
+
+@intrinsic
+def largest(_: Any, value: Any) -> Any:
+    return _instruction(types.float32(_LANES), lambda b, lanes: _emit_reduce(b, "fmax", lanes))

@@ -31,6 +31,12 @@ def paged_attention(queries: Tensor, cache: Tensor, paging: Paging, scale: float
     return results[0] if len(results) == 1 else torch.cat(results)
 
 
+def full_attention(qkv: Tensor) -> Tensor:
+    """Within each image, from [images, patches, 3 * heads, dim] to [images, patches, heads * dim]."""
+    queries, keys, values = qkv.transpose(1, 2).chunk(3, 1)
+    return F.scaled_dot_product_attention(queries, keys, values).transpose(1, 2).flatten(2)
+
+
 def _attend(queries: Tensor, cache: Tensor, run: Run, scale: float) -> Tensor:
     sequences, _, count, length = run.mask.shape
     dim = queries.shape[-1]
