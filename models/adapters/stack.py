@@ -1,10 +1,10 @@
-"""Several adapters side by side, so that a layer applies them all in two small products.
+"""Applies several adapters in one step, each row through its own.
 
-Every row goes down through all the adapters' A, is zeroed outside its own adapter's columns, and goes up through all
-the B. A layer that holds some of the inputs adds its term before the ranks are summed, so no collective is added.
+A layer that holds some of the inputs adds its terms before the ranks are summed, so no collective is added.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import NamedTuple
@@ -42,6 +42,11 @@ class Seating(NamedTuple):
     """For a model that drops all but each sequence's last token part of the way through."""
     media: Tensor
 
+    def of(self, reads_media: bool, rows: int) -> Tensor:
+        seats = self.media if reads_media else self.tokens if rows == len(self.tokens) else self.sequences
+        assert len(seats) == rows
+        return seats
+
 
 def own_terms(model: Model, factors: Factors, dtype: torch.dtype) -> Terms:
     """This rank's slices of an adapter, on the host."""
@@ -61,14 +66,46 @@ def own_terms(model: Model, factors: Factors, dtype: torch.dtype) -> Terms:
     return terms
 
 
-class Stack:
-    def __init__(self, adapters: Mapping[int, Terms], like: Tensor) -> None:
+class Stack(ABC):
+    """Some adapters, in the form in which a device applies them fastest."""
+
+    def __init__(self, adapters: Mapping[int, Terms]) -> None:
         """`adapters` is by seat."""
         self.seats = set(adapters)
+        self.terms = {
+            layer: [(seat, term) for seat, each in adapters.items() for term in each.get(layer, ())]
+            for layer in {layer for terms in adapters.values() for layer in terms}
+        }
+
+    @abstractmethod
+    def adapted(self, seating: Seating) -> list[Product]:
+        """For one step, the product of each layer in `terms` with the terms added."""
+
+    @contextmanager
+    def applied(self, seating: Seating) -> Iterator[None]:
+        """Inside the block, the layers add the adapters' terms. Outside it they are as they were loaded."""
+
+        def install(products: list[Product]) -> None:
+            for layer, product in zip(self.terms, products, strict=True):
+                vars(layer)["product"] = product  # nn.Module's own setattr is slow.
+
+        loaded = [layer.product for layer in self.terms]
+        install(self.adapted(seating))
+        try:
+            yield
+        finally:
+            install(loaded)
+
+
+class MaskedStack(Stack):
+    """Every row goes down through all the adapters' A, is zeroed outside its own adapter's columns, and goes up
+    through all the B. That wastes arithmetic, but takes three calls for any number of adapters."""
+
+    def __init__(self, adapters: Mapping[int, Terms], like: Tensor) -> None:
+        super().__init__(adapters)
         self._layers: list[tuple[Linear, Tensor, Tensor, int]] = []
         layouts: dict[tuple[int, ...], int] = {}
-        for layer in {layer for terms in adapters.values() for layer in terms}:
-            terms = [(seat, term) for seat, each in adapters.items() for term in each.get(layer, ())]
+        for layer, terms in self.terms.items():
             owners = tuple(seat for seat, term in terms for _ in range(len(term.down)))
             down = torch.cat([term.down for _, term in terms]).to(like.device)
             up = like.new_zeros(len(owners), layer.shapes["weight"][0])
@@ -77,25 +114,13 @@ class Stack:
             self._layers.append((layer, down, up, layouts.setdefault(owners, len(layouts))))
         self._owners = [torch.tensor(owners, device=like.device) for owners in layouts]
 
-    @contextmanager
-    def applied(self, seating: Seating) -> Iterator[None]:
-        """Inside the block, the layers add the adapters' terms. Outside it they are as they were loaded."""
-
+    def adapted(self, seating: Seating) -> list[Product]:
         @cache
         def foreign(layout: int, reads_media: bool, rows: int) -> Tensor:
-            tokens = seating.tokens if rows == len(seating.tokens) else seating.sequences
-            return (seating.media if reads_media else tokens).unsqueeze(1) != self._owners[layout]
+            return seating.of(reads_media, rows).unsqueeze(1) != self._owners[layout]
 
-        products = [(vars(layer), layer.product) for layer, *_ in self._layers]
-        try:
-            for layer, down, up, layout in self._layers:
-                mask = partial(foreign, layout, layer.reads_media)
-                vars(layer)["product"] = partial(_adapted, layer.product, down, up, mask)
-            yield
-        finally:
-            for attributes, product in products:
-                attributes["product"] = product
+        def multiply(product: Product, down: Tensor, up: Tensor, layout: int, reads_media: bool, x: Tensor) -> Tensor:
+            low = F.linear(x, down).masked_fill_(foreign(layout, reads_media, x.shape[0]), 0)
+            return product(x).addmm_(low, up)
 
-
-def _adapted(product: Product, down: Tensor, up: Tensor, foreign: Callable[[int], Tensor], x: Tensor) -> Tensor:
-    return product(x).addmm_(F.linear(x, down).masked_fill_(foreign(x.shape[0]), 0), up)
+        return [partial(multiply, layer.product, *stacked, layer.reads_media) for layer, *stacked in self._layers]

@@ -4,13 +4,18 @@ import json
 import shutil
 from dataclasses import replace
 from functools import cache
+from unittest import mock
 
 import pytest
 import torch
 from safetensors.torch import load, save_file
 
+from shardline.models import kernels
+from shardline.models.adapters.compiled import CompiledStack
 from shardline.models.adapters.reading import AdapterReader
+from shardline.models.adapters.stack import Seating, Term
 from shardline.models.errors import InputError, SetupError
+from shardline.models.parallel.layers import Linear
 from shardline.workers.local import local_engine
 from shardline.workers.requests import Request, Sampling
 from shardline.workers.scheduling.seats import Seats
@@ -89,6 +94,29 @@ def test_pipelined_and_beside_graphs(family, tiny, cases):
         seats = Seats(str(tiny(family)))
         assert_answers(engine, seats, cases(family))
         assert_answers(engine, seats, cases(family)[:1])
+
+
+@pytest.mark.parametrize("family", ["gemma3n", "mllama"])
+def test_without_the_compiled_kernels_as_on_a_gpu(family, tiny, cases):
+    with start(tiny(family)) as engine, mock.patch.dict(kernels._on_cpu, clear=True):
+        assert_answers(engine, Seats(str(tiny(family))), cases(family))
+
+
+def test_the_compiled_kernel_on_ragged_sizes():
+    torch.manual_seed(0)
+    layer, x, seats = Linear(37, 50), torch.randn(23, 37), torch.randint(-1, 2, [23])
+    layer.product, expected = lambda x: torch.zeros(len(x), 50), torch.zeros(23, 50)
+    parts = {0: [(3, 0, 35), (5, 35, 15)], 1: [(1, 7, 16)]}
+    adapters = {
+        seat: {layer: [Term(torch.randn(rank, 37), torch.randn(rank, width), start) for rank, start, width in each]}
+        for seat, each in parts.items()
+    }
+    for seat, terms in adapters.items():
+        for down, up, first in terms[layer]:
+            expected[seats == seat, first : first + up.shape[1]] += x[seats == seat] @ down.T @ up
+    with CompiledStack(adapters).applied(Seating(seats, seats[:1], seats[:0])):
+        torch.testing.assert_close(layer(x), expected, atol=1e-4, rtol=0)
+    assert not layer(x).any()
 
 
 def test_adapters_take_turns_in_one_seat_and_share_no_blocks(tiny, cases):

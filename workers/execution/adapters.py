@@ -3,9 +3,11 @@
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 
+import torch
 from torch import Tensor
 
-from shardline.models.adapters.stack import Seating, Stack, Terms, own_terms
+from shardline.models import kernels
+from shardline.models.adapters.stack import MaskedStack, Seating, Stack, Terms, own_terms
 from shardline.models.contract.model import Model
 from shardline.workers.execution.rows import StepArrays
 from shardline.workers.execution.staging import upload_all
@@ -37,5 +39,12 @@ class Adapters:
         recent = {seat for seat, used in self._last_used.items() if self._steps - used < IDLE_STEPS}
         if not self._stack or self._stack.seats != recent:
             self._stack = None  # Its memory is free for the next.
-            self._stack = Stack({seat: self._seated[seat] for seat in sorted(recent)}, self._like)
+            self._stack = self._stacked({seat: self._seated[seat] for seat in sorted(recent)})
         return self._stack.applied(Seating(*upload_all(list(step.seats), self._like.device)))
+
+    def _stacked(self, adapters: dict[int, Terms]) -> Stack:
+        if self._like.is_cpu and self._like.dtype is torch.float32 and kernels._on_cpu:
+            from shardline.models.adapters.compiled import CompiledStack  # Only once Numba is known to work.
+
+            return CompiledStack(adapters)
+        return MaskedStack(adapters, self._like)
