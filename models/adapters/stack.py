@@ -123,4 +123,7 @@ class MaskedStack(Stack):
             low = F.linear(x, down).masked_fill_(foreign(layout, reads_media, x.shape[0]), 0)
             return product(x).addmm_(low, up)
 
-        return [partial(multiply, layer.product, *stacked, layer.reads_media) for layer, *stacked in self._layers]
+        return [
+            partial(multiply, layer.product, down, up, layout, layer.reads_media)
+            for layer, down, up, layout in self._layers
+        ]

@@ -76,7 +76,8 @@ def rehearse(model: Model, limits: Limits, like: Tensor) -> int:
     def plan_of(rows: int, length: int) -> Plan:
         scheduler = Scheduler(limits, prefix_cache=False)
         for row in range(rows):
-            scheduler.add(Request(row, Prompt([0] * length), costliest))
+            # Tagged tokens may take a costlier path, such as a second set of experts.
+            scheduler.add(Request(row, Prompt([0] * length, tags=np.ones(length, np.int64)), costliest))
         plan = scheduler.plan()
         assert plan
         return plan
