@@ -25,6 +25,9 @@ from shardline.models.errors import SetupError
 from shardline.models.loading.hub import locate
 from shardline.protos import admin_pb2_grpc, inference_pb2_grpc
 
+NOTICE_SECONDS = 0.2
+"""For those who watch health to hear NOT_SERVING before the port closes."""
+
 
 class Server:
     def __init__(self, config: ClusterConfig, settings: ServerSettings) -> None:
@@ -89,7 +92,8 @@ class Server:
         return failures
 
     def _answering(self) -> set[str]:
-        return {name for name, each in self._directory.models.items() if each.would_answer and not self._is_draining}
+        models = [] if self._is_draining else self._directory.models.values()
+        return {name for each in models if each.would_answer for name in each.spec.names}
 
     def _is_ready(self) -> bool:
         return bool(self._answering())
@@ -100,8 +104,7 @@ class Server:
     async def _drain(self) -> None:
         self._is_draining = True
         self._announce()
-        # The port stays open meanwhile, so that health can be read and a load balancer has time to turn away.
-        deadline = asyncio.get_running_loop().time() + self._settings.drain_seconds
-        while self._directory.requests and asyncio.get_running_loop().time() < deadline:
-            await asyncio.sleep(0.05)
-        await self._listener.server.stop(grace=1)
+        await asyncio.sleep(min(NOTICE_SECONDS, self._settings.drain_seconds))
+        # Both refuse new calls, on open connections too, so that clients turn to another gateway.
+        grace = self._settings.drain_seconds
+        await asyncio.gather(self._listener.server.stop(grace), *([self._http.stop()] if self._http else []))

@@ -34,6 +34,8 @@ class EngineSettings:
     """The most tower tokens that a rank encodes in one step. One piece always fits."""
     cache_tokens: int | None = None
     """The size of the KV cache."""
+    media_cache_bytes: int = 256 * 2**20
+    """For encoded media on each rank, and again for pixels on rank 0."""
     gpu_memory_share: float = 0.9
     prefix_cache: bool = True
     cuda_graphs: bool = True

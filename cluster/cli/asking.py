@@ -18,9 +18,11 @@ def run(model: str, prompt: str, request: dict[str, Any], settings: dict[str, An
     """Start a private cluster, stream one answer from MODEL, and stop."""
     from shardline.cluster.embedded import Cluster
 
+    if len(adapters := list(settings.get("lora", ()))) > 1:
+        raise click.UsageError("run answers with one adapter at most.")
     compose(prompt, **request)  # A missing file should not cost a model's start.
     with Cluster(model, **settings) as cluster:
-        _print_answer(cluster.client, prompt, request)
+        _print_answer(cluster.client, prompt, request | {"model": "".join(adapters)})
 
 
 @click.command()

@@ -34,8 +34,6 @@ def group(parameter: str, build: Callable[..., Any], **options: dict[str, Any]) 
 
 
 def _adapters(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> dict[str, str] | None:
-    if values and context.command.name == "run":
-        raise click.BadParameter("run answers from the base model; use serve, and then ask --model NAME.")
     folders = {}
     for name, _, path in (value.partition("=") for value in values):
         if not name or not path or name in folders:
@@ -83,6 +81,7 @@ question_options = group(
     top_p={"type": float},
     top_k={"type": int},
     seed={"type": int},
+    json_schema={"metavar": "JSON", "help": "A JSON Schema that the answer must satisfy."},
     stop={"multiple": True, "help": "End the answer before this text."},
 )
 

@@ -17,8 +17,6 @@ from shardline.workers.engine import Engine
 from shardline.workers.requests import Request
 from shardline.workers.scheduling.seats import Seats
 
-PIECE_CACHE_BYTES = 512 * 2**20
-
 
 class Peer:
     """A gateway. Its own threads read and write, so that a slow one never holds up the engine."""
@@ -56,7 +54,9 @@ class Port:
         self._owners: dict[int, tuple[Peer, int]] = {}
         self._engine_ids = itertools.count()
         self._replies: defaultdict[Peer, list[Any]] = defaultdict(list)
-        self._pieces: LRUCache[bytes, Piece] = LRUCache(PIECE_CACHE_BYTES, lambda piece: piece.size)
+        self._pieces: LRUCache[bytes, Piece] = LRUCache(
+            engine.shard.settings.media_cache_bytes, lambda piece: piece.size
+        )
         self._seats = Seats(engine.shard.settings.model)
         self._unseated: dict[int, Request] = {}
         threading.Thread(target=self._accept, daemon=True).start()
@@ -102,7 +102,7 @@ class Port:
         except KeyError:
             self._replies[peer].append(Missing(request_id))
             return
-        self._pieces.update({key: piece for key, piece in pieces.items() if piece.size <= PIECE_CACHE_BYTES})
+        self._pieces.update({key: piece for key, piece in pieces.items() if piece.size <= self._pieces.maxsize})
         request.id = next(self._engine_ids)
         peer.engine_ids[request_id] = request.id
         self._owners[request.id] = peer, request_id

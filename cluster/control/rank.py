@@ -33,9 +33,6 @@ class Rank:
         for interface, addresses in psutil.net_if_addrs().items():
             if self._host in [each.address for each in addresses]:
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-        # OpenMP's threads wait for work by spinning, by default for milliseconds. When the gateway or anything else
-        # takes a core, two of them share the other, and each waits out the other's spin.
-        os.environ.setdefault("GOMP_SPINCOUNT", "5000")
         self._threads = 1
         self._started: Future[Endpoint | None] = Future()
         self._failed = threading.Event()

@@ -52,10 +52,6 @@ class Directory:
         self._changed = asyncio.Event()
         self._woken = asyncio.Event()
 
-    @property
-    def requests(self) -> int:
-        return sum(served.requests for served in [*self.models.values(), *self._leaving])
-
     def owner(self, name: str) -> Served | None:
         """The model of this name, or the one with an adapter of this name."""
         return self.models.get(name) or next((each for each in self.models.values() if name in each.spec.lora), None)

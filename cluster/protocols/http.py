@@ -17,6 +17,7 @@ class HttpListener:
         self._tls = tls_context(settings)
         self._socket: socket.socket = listening_socket(settings.host, port)
         self._limits = limits
+        self._drain_seconds = max(settings.drain_seconds, 0.1)  # To aiohttp, 0 means for ever.
         self._runner: web.AppRunner | None = None
         self.url = f"{'https' if self._tls else 'http'}://{bracketed(settings.host)}:{self._socket.getsockname()[1]}"
 
@@ -34,12 +35,13 @@ class HttpListener:
             handler_cancellation=True,  # A client that leaves cancels its request.
             auto_decompress=False,  # A small gzip body can unpack to any size.
             access_log=None,
-            shutdown_timeout=1,
+            shutdown_timeout=self._drain_seconds,
         )
         await self._runner.setup()
         await web.SockSite(self._runner, self._socket, ssl_context=self._tls, backlog=socket.SOMAXCONN).start()
 
     async def stop(self) -> None:
-        if self._runner:
-            await self._runner.cleanup()
+        runner, self._runner = self._runner, None
+        if runner:
+            await runner.cleanup()
         self._socket.close()

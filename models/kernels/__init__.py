@@ -39,7 +39,7 @@ _on_cpu: dict[str, Callable[..., Any]] = {}
 def _by_device(
     plain: Callable[Concatenate[Tensor, P], R], in_triton: bool = True
 ) -> Callable[Concatenate[Tensor, P], R]:
-    """Run the function of the same name in `gpu`, whose import brings in Triton, or in `cpu`, once that is compiled."""
+    """Run the function of the same name in `gpu`, whose import brings in Triton, or in `cpu` once compiled."""
     name = plain.__name__
 
     @cache
@@ -54,6 +54,10 @@ def _by_device(
         return chosen(x, *args, **kwargs)
 
     return kernel
+
+
+def is_compiled_for_cpu() -> bool:
+    return bool(_on_cpu)
 
 
 def compile_for_cpu() -> None:

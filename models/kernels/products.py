@@ -39,7 +39,7 @@ def int8_products(weight: Tensor, bias: Tensor | None) -> Product:
 
     def product(x: Tensor) -> Tensor:
         tokens, token_scales = kernels.quantize_rows(x.flatten(0, -2))
-        y = multiply(tokens, 1.0, 0, packed, scales, no_offsets, None, 1.0, 0, torch.float32, "none", [], "")
+        y = multiply(tokens, 1.0, 128, packed, scales, no_offsets, None, 1.0, 0, torch.float32, "none", [], "")
         return torch.addcmul(bias, y, token_scales, out=y).view(*x.shape[:-1], -1)
 
     return product

@@ -1,15 +1,24 @@
 """Finds a checkpoint's folder, downloading it if need be."""
 
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils.tqdm import tqdm
 
 from shardline.models.errors import SetupError
 
 # Never code and never pickles. Subfolders hold exports for other runtimes.
 DESCRIPTION = ["*.json", "*.jinja", "*.txt", "*.model", "*.ttf"]
 WEIGHTS = ["model*.safetensors"]
+
+
+class Progress(tqdm):
+    """Appears only once a download takes a while, so that a cached model prints nothing."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"delay": 2})
 
 
 def locate(model: str, weights: bool = True) -> Path:
@@ -20,7 +29,7 @@ def locate(model: str, weights: bool = True) -> Path:
     patterns = DESCRIPTION + WEIGHTS * weights
     try:
         path = huggingface_hub.snapshot_download(
-            name, revision=revision or None, allow_patterns=patterns, ignore_patterns=["*/*"]
+            name, revision=revision or None, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=Progress
         )
     except HFValidationError:
         raise SetupError(f"{model!r} is neither a folder nor a Hugging Face model id.") from None

@@ -43,7 +43,7 @@ class Adapters:
         return self._stack.applied(Seating(*upload_all(list(step.seats), self._like.device)))
 
     def _stacked(self, adapters: dict[int, Terms]) -> Stack:
-        if self._like.is_cpu and self._like.dtype is torch.float32 and kernels._on_cpu:
+        if self._like.is_cpu and self._like.dtype is torch.float32 and kernels.is_compiled_for_cpu():
             from shardline.models.adapters.compiled import CompiledStack  # Only once Numba is known to work.
 
             return CompiledStack(adapters)

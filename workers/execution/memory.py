@@ -22,7 +22,6 @@ from shardline.workers.settings import EngineSettings, Limits
 
 CPU_CACHE_BYTES = 2 * 2**30
 """Shared among a replica's ranks. Pages are committed only as blocks are first used."""
-MEDIA_CACHE_BYTES = 256 * 2**20
 GPU_RESERVE_BYTES = 2**30
 """For what the allocator does not see or is yet to be asked for: communicators, kernels, graphs."""
 
@@ -41,7 +40,9 @@ def choose_limits(settings: EngineSettings, config: Any, model: Model, like: Ten
         step_tokens=settings.step_tokens or (4096 if like.is_cuda else 512),
         step_patches=step_patches * (settings.tp if settings.encoder_parallel == "data" else 1),
         blocks=0,
-        media_rows=max(MEDIA_CACHE_BYTES // (model.media_width * like.itemsize), *(2 * piece.rows for piece in pieces)),
+        media_rows=max(
+            settings.media_cache_bytes // (model.media_width * like.itemsize), *(2 * piece.rows for piece in pieces)
+        ),
     )
     block_bytes = math.prod(_cache_shape(model.cache_spec, 1)) * like.itemsize
     if like.is_cuda:

@@ -3,12 +3,14 @@
 The cache notices a change only in a kernel's own file: after editing a helper, delete this folder's __pycache__.
 """
 
+from shardline.models.kernels.cpu.adapters import add_terms
 from shardline.models.kernels.cpu.attention import full_attention, paged_attention
 from shardline.models.kernels.cpu.elementwise import add_rms_norm, gated, rotate_and_store
 from shardline.models.kernels.cpu.products import panel_product, quantize_rows
 
 __all__ = [
     "add_rms_norm",
+    "add_terms",
     "full_attention",
     "gated",
     "paged_attention",

@@ -58,7 +58,7 @@ def _pointer_to(element: Any) -> Any:
 floats = _pointer_to(types.float32)
 integers = _pointer_to(types.int64)
 int32s = _pointer_to(types.int32)
-int8s = _pointer_to(types.int8)
+uint8s = _pointer_to(types.uint8)
 
 
 def are_dense(*tensors: torch.Tensor) -> bool:

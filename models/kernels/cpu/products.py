@@ -7,7 +7,7 @@ import torch
 from numba import carray
 from torch import Tensor
 
-from shardline.models.kernels.cpu.jit import floats, from_bits, int8s, int32s, kernel, own_run
+from shardline.models.kernels.cpu.jit import floats, from_bits, int32s, kernel, own_run, uint8s
 from shardline.models.kernels.cpu.tile import float16_tile, int8_tile
 from shardline.models.kernels.panels import PANEL, TILE_ROWS, Panels
 
@@ -49,7 +49,7 @@ def _multiply(arguments: Any) -> None:
 
 def quantize_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
     rows = rows.contiguous()
-    narrow, scales = torch.empty_like(rows, dtype=torch.int8), rows.new_empty(len(rows), 1)
+    narrow, scales = torch.empty_like(rows, dtype=torch.uint8), rows.new_empty(len(rows), 1)
     _quantize(True, rows.data_ptr(), narrow.data_ptr(), scales.data_ptr(), *rows.shape)
     return narrow, scales
 
@@ -58,11 +58,11 @@ def quantize_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
 def _quantize(arguments: Any) -> None:
     source, target, scales, rows, width = carray(arguments, 5)
     for row in own_run(rows):
-        x, y = floats(source + 4 * row * width), int8s(target + row * width)
+        x, y = floats(source + 4 * row * width), uint8s(target + row * width)
         # Without their sign, floats order as their bits do, and a maximum of integers vectorises.
         bits, most = int32s(source + 4 * row * width), np.int32(0)
         for at in range(width):
             most = max(most, np.int32(bits[at] & 0x7FFFFFFF))
         scale = floats(scales)[row] = max(from_bits(most), np.float32(1e-30)) / np.float32(127)
         for at in range(width):
-            y[at] = np.int8(np.int32(np.rint(x[at] / scale)))
+            y[at] = np.uint8(np.int32(np.rint(x[at] / scale)) + 128)
