@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 HANDOVER_SECONDS = 1.0
 """For the gateways to move their streams off a replica before it stops."""
 LONGEST_BACKOFF_SECONDS = 60.0
+ROUNDING = 1e-6
 STABLE_SECONDS = 60.0
 """A replica that fails sooner than this counts towards a crash loop."""
 
@@ -112,15 +113,17 @@ class Deployment:
 
     def _make_room(self, demand: Demand) -> None:
         """Called while a new replica finds no room."""
-        if not self._can_grow and demand.exceeds_cluster:
-            raise SetupError(str(demand))
         if any(replica.state == "stopping" for replica in self.replicas.values()):
             return
-        if (stale := self._by_shape()[1]) and not demand.exceeds_cluster:
+        stale = self._by_shape()[1]
+        held = [Demand.of(replica.spec) for replica in stale]
+        # The old shape gives way only if that would make room, or else the model would stop for nothing.
+        if demand.shortfall > sum(each.total for each in held if each.resource == demand.resource) + ROUNDING:
+            if not self._can_grow:
+                raise SetupError(str(demand))
+        elif stale:
             self._retire(stale[-1])
             self._on_change()
-        elif not self._can_grow and demand.exceeds_free:
-            raise SetupError(str(demand))
 
     async def _live(self, replica: Replica) -> None:
         ready_at = None

@@ -31,12 +31,13 @@ class Demand:
         return [bundle] * (self.ranks // self.ranks_per_bundle)
 
     @property
-    def exceeds_cluster(self) -> bool:
-        return self.ranks * self.per_rank > sum(_supply(self.resource))
+    def total(self) -> float:
+        return self.ranks * self.per_rank
 
     @property
-    def exceeds_free(self) -> bool:
-        return bool(self.ranks * self.per_rank > ray.available_resources().get(self.resource, 0))
+    def shortfall(self) -> float:
+        """How much more it needs than is free."""
+        return float(self.total - ray.available_resources().get(self.resource, 0))
 
     def __str__(self) -> str:
         unit = "GPU(s)" if self.resource == "GPU" else "CPU core(s)"
@@ -45,7 +46,7 @@ class Demand:
         )
         free = ray.available_resources().get(self.resource, 0)
         return (
-            f"A replica needs {self.ranks * self.per_rank:g} {unit}{together}, "
+            f"A replica needs {self.total:g} {unit}{together}, "
             f"and the cluster has {sum(_supply(self.resource)):g}, of which {free:g} are free."
         )
 

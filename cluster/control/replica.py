@@ -22,7 +22,7 @@ T = TypeVar("T")
 PREFIX = "shardline-"
 FROZEN_SECONDS = 10.0
 """A heartbeat is answered beside the step, however long that takes, so only a stopped or unreachable rank misses it."""
-PLACING_SECONDS = 2.0
+PLACING_SECONDS = 1.0
 SEE_ALL_GPUS = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
 END_PROCESSES: Any = ray.remote(num_cpus=0, max_retries=0)(end_processes)
 
@@ -46,8 +46,9 @@ class Replica:
         demand = Demand.of(self.spec)
         group = ray.util.placement_group(demand.bundles, "PACK", self.id, "detached")
         while not await asyncio.to_thread(group.wait, PLACING_SECONDS):
-            self.waiting_for = str(demand)
-            on_wait(demand)
+            before, self.waiting_for = self.waiting_for, str(demand)
+            if self.waiting_for == before:  # Ray's count of what is free lags, so it is believed once it stands still.
+                on_wait(demand)
         self.state, self.waiting_for = "starting", ""
 
         on_gpus = demand.resource == "GPU"

@@ -35,8 +35,7 @@ NICENESS = 5
 def main() -> None:
     config: ClusterConfig = pickle.load(sys.stdin.buffer)
     listener = Listener("127.0.0.1")
-    sys.stdout.buffer.write(pack(listener.address))
-    sys.stdout.flush()
+    os.write(sys.stdout.fileno(), pack(listener.address))
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with collector_paused():
@@ -95,4 +94,5 @@ def prompter_of(folder: str) -> Prompter:
 
 
 if __name__ == "__main__":
-    main()
+    with contextlib.suppress(BrokenPipeError, EOFError):  # The gateway ended while this was starting.
+        main()

@@ -3,12 +3,15 @@
 import sys
 import tempfile
 import time
+import timeit
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count, pairwise
 from pathlib import Path
 
+import grpc
 import numpy as np
 import psutil
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from shardline import Cluster
 from tests.support.conversations import picture
@@ -69,6 +72,25 @@ def longest_gap(cluster):
     print(f"beside 13 tiles, a stream's longest gap: {max(b - a for a, b in pairwise(times)):.2f} s; one tile: {tile}")
 
 
+def flood(cluster):
+    """Photographs of 50 megapixels, cut short at their end, so that each costs a whole decoding and no tower's time."""
+    files = [photograph(50)[:-2000]] * 24
+    health = health_pb2_grpc.HealthStub(grpc.insecure_channel(cluster.address))
+
+    def watch():
+        stream, checks = cluster.client.stream(words(10), max_tokens=150, ignore_eos=True), []
+        began = time.perf_counter()
+        for _ in stream:
+            checks.append(timeit.timeit(lambda: health.Check(health_pb2.HealthCheckRequest()), number=1))
+        return f"{150 / (time.perf_counter() - began):.0f} tokens/s, slowest health check {max(checks) * 1000:.0f} ms"
+
+    quiet = watch()
+    with ThreadPoolExecutor(len(files)) as pool:
+        for index, file in enumerate(files):
+            pool.submit(cluster.client.generate, "Describe.", images=file[: -1 - index])
+        print(f"a stream alone: {quiet}; in a flood of photographs: {watch()}", flush=True)
+
+
 if __name__ == "__main__":
     settings = {"quantize": sys.argv[1]} if sys.argv[1:] else {}
     with (
@@ -90,5 +112,6 @@ if __name__ == "__main__":
                 timed(cluster.generate, [words(10) for _ in range(clients)], **request),
             )
         longest_gap(cluster)
+        flood(cluster)
         through_each(cluster, scratch, "megapixels", [1.2, 12], photograph, "image")
         through_each(cluster, scratch, "seconds of video", [6, 60], video, "video")

@@ -12,6 +12,7 @@ from shardline import Cluster, ShardlineError
 from shardline.cluster.media.audio import decode_audio
 from shardline.cluster.media.limits import MediaLimits
 from shardline.models.contract.prompter import Sound
+from shardline.models.registry import load_prompter
 from tests.families import SUBJECTS
 from tests.support.conversations import Clip, ask, picture, sound
 from tests.support.media_files import audio_file, video_file
@@ -43,7 +44,7 @@ def test_a_list_is_answered_in_order_whatever_the_batch_size(cluster):
 def as_sent(part):
     """A part as a client sends it, in formats that lose nothing."""
     if isinstance(part, Clip):
-        return {"video": video_file(part.frames, rate=int(part.rate), kind="mov", codec="png", pix_fmt="rgb24")}
+        return {"video": video_file(part.frames, rate=int(part.rate), kind="mkv", codec="ffv1", pix_fmt="bgr0")}
     if isinstance(part, Sound):
         return {"audio": audio_file(part.samples, codec="pcm_f32le")}
     return part if isinstance(part, str) else {"image": part}
@@ -58,14 +59,14 @@ def test_each_family_answers_as_its_reference(cluster, family, tiny):
         messages = [{"role": role, "content": [as_sent(part) for part in parts]} for role, parts in conversation]
         assert client.generate(messages, model=family, **TOKENS).token_ids == reference.answer(conversation, 8).tokens
     if "audio" in next(model.modalities for model in client.models() if model.name == family):
-        check_transcription(client, family, reference)
+        check_transcription(client, family, reference, load_prompter(tiny(family)))
     else:
         with pytest.raises(ShardlineError, match="but this model takes text, image"):
             client.transcribe(b"RIFF", model=family)
     client.unload(family)
 
 
-def check_transcription(client, model, reference):
+def check_transcription(client, model, reference, prompter):
     def expected(instruction, samples):
         tokens = reference.answer(ask(instruction, Sound(samples)), 8).tokens
         return reference.processor.tokenizer.decode(tokens, skip_special_tokens=True).strip()
@@ -77,8 +78,11 @@ def check_transcription(client, model, reference):
 
     pause = np.zeros(16000, np.float32)
     long = audio_file(np.concatenate([sound(1, 25).samples, pause, sound(2, 25).samples, pause, speech]), kind="flac")
-    assert len(decode_audio(long, 16000, MediaLimits()).samples) == 60 * 16000
-    assert client.transcribe(long, model=model, sampling=TOKENS).usage.completion_tokens == 3 * 8
+    clips = prompter.clips(decode_audio(long, 16000, MediaLimits()))
+    assert len(clips) > 2
+    assert sum(len(clip.samples) for clip in clips) == 60 * 16000
+    texts = [expected("Transcribe this audio.", clip.samples) for clip in clips]
+    assert client.transcribe(long, model=model, sampling=TOKENS).text == " ".join(texts)
     with pytest.raises(ShardlineError, match="language is 'german', which is not an ISO 639-1 code"):
         client.transcribe(long, model=model, language="german")
 

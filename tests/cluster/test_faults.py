@@ -70,6 +70,20 @@ def test_resharding_moves_the_streams(server, traffic):
     assert shardline("scale", "--pp", 1, "--address", server.address).stdout.startswith("llava: TP 1, PP 1, 1 of 1")
 
 
+def test_a_crash_loop_shows_its_cause_and_ends_when_that_is_mended(server, tiny, tmp_path):
+    weights = shutil.copytree(tiny("llava"), tmp_path / "flaky") / "model.safetensors"
+    (replica,) = server.client.load(str(weights.parent), name="z").replicas
+    weights.rename(tmp_path / "away")
+    os.kill(replica.ranks[0].pid, signal.SIGKILL)
+    with pytest.raises(ShardlineError, match=r"cannot start. Rank 0: .* has no model.safetensors"):
+        server.client.generate("Hello", model="z")
+    assert "has no model.safetensors" in server.client.status()[1].last_error
+    (tmp_path / "away").rename(weights)
+    until(lambda: server.ready("z"))
+    assert server.client.generate("Hello", model="z", max_tokens=1).token_ids
+    server.client.unload("z")
+
+
 def test_a_lone_replica_is_waited_for(server, traffic):
     (victim,) = server.ready("llava")
     os.kill(victim.ranks[0].pid, signal.SIGKILL)

@@ -33,11 +33,12 @@ def test_in_namespaces(tmp_path):
     environment = {"SHARDLINE_TEST_NAMESPACE": "1", "HOME": str(tmp_path), "RAY_USAGE_STATS_ENABLED": "0"}
     environment |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32), "OMP_NUM_THREADS": "1"}
     # A shell is process 1, to reap orphans.
-    inner = f"{sys.executable} -m pytest -q --basetemp {tmp_path}/inner {__file__}::test_two_nodes; exit $?"
+    runner = f"{sys.executable} -m pytest -q --tb short --show-capture no"
+    inner = f"{runner} --basetemp {tmp_path}/inner {__file__}::test_two_nodes; exit $?"
     result = subprocess.run(
         [*ISOLATED, "sh", "-c", inner], env=os.environ | environment, capture_output=True, text=True
     )
-    assert "1 passed" in result.stdout, result.stdout[-6000:] + result.stderr[-2000:]
+    assert "1 passed" in result.stdout, result.stdout + result.stderr
 
 
 def sh(command):
@@ -45,6 +46,7 @@ def sh(command):
 
 
 def start_nodes():
+    os.environ.pop("GLOO_SOCKET_IFNAME", None)  # An engine in this process set it to loopback.
     ray = f"{Path(sys.executable).with_name('ray')} start --object-store-memory 100000000 --num-cpus 2"
     sh("mkdir -p /run/netns /tmp/ray; mount -t tmpfs none /run/netns; mount -t tmpfs none /tmp/ray")
     sh("ip netns add worker && ip link add cable type veth peer name cable netns worker")

@@ -50,10 +50,11 @@ class Fuyu(Subject):
 
 
 class FuyuReference(Reference):
-    def inputs(self, conversation):
-        text = "".join(part + "\n" for _, parts in conversation for part in parts if isinstance(part, str))
-        images = [part for _, parts in conversation for part in parts if not isinstance(part, str)]
-        inputs = self.processor(images=images or None, text=text, return_tensors="pt")
+    def inputs(self, *conversations):
+        parts = [[part for _, parts in each for part in parts] for each in conversations]
+        texts = ["".join(part + "\n" for part in each if isinstance(part, str)) for each in parts]
+        images = [part for each in parts for part in each if not isinstance(part, str)]
+        inputs = self.processor(images=images or None, text=texts, return_tensors="pt")
         return inputs.to(self.model.device, self.model.dtype)
 
 

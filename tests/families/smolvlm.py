@@ -13,10 +13,10 @@ from tests.support.tokenizing import byte_tokenizer, chat_template, token_ids, w
 class MixingReference(Reference):
     """transformers' processor takes images or videos but not both, so each is processed alone and they are joined."""
 
-    def inputs(self, conversation):
+    def inputs(self, conversation, *more):
         media = [part for _, parts in conversation for part in parts if not isinstance(part, str)]
         if len({isinstance(part, Clip) for part in media}) < 2:
-            return super().inputs(conversation)
+            return super().inputs(conversation, *more)
         tokenizer = self.processor.tokenizer
         alone = [Reference.inputs(self, ask("[[", part, "]]")) for part in media]
         texts = (re.search(r"\[\[(.*)]]", tokenizer.decode(each["input_ids"][0]), re.DOTALL)[1] for each in alone)

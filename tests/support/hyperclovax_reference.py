@@ -159,6 +159,12 @@ class Reference:
             prompt += [token] * len(rows[-1])
         return prompt, torch.cat(rows)
 
+    def generate_batch(self, conversations, count):
+        """For prompts of equal length."""
+        rows = torch.stack([self.embeddings(each)[1] for each in conversations])
+        options = {"max_new_tokens": count, "do_sample": False, "eos_token_id": None}
+        self.model.language_model.generate(inputs_embeds=rows, attention_mask=rows.new_ones(rows.shape[:2]), **options)
+
     def answer(self, conversation, count):
         """`count` greedy tokens, end-of-text or not, and the logits that each was chosen from."""
         prompt, embeddings = self.embeddings(conversation)

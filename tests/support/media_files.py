@@ -2,6 +2,8 @@
 
 import base64
 import io
+import os
+import sys
 from fractions import Fraction
 
 import av
@@ -103,6 +105,9 @@ def video_file(
             frame.pts = milliseconds[index] if milliseconds else index
             container.mux(stream.encode(frame))
         container.mux(stream.encode(None))
+    if codec == "libsvtav1" and sys.platform == "linux":
+        # Run as root, this encoder leaves its caller at real-time priority, which starves every other process.
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
     return file.getvalue()
 
 
