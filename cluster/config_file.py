@@ -18,7 +18,7 @@ T = TypeVar("T")
 def read_config(path: Path) -> ClusterConfig:
     """The folders of models and adapters are relative to the file."""
     try:
-        config = validated(ClusterConfig, YAML(typ="safe").load(path) or {})
+        config = validated(ClusterConfig, YAML(typ="safe").load(path))
     except (OSError, YAMLError, SetupError) as error:
         raise SetupError(f"{path}: {' '.join(str(error).split())}") from None
     return replace(config, models=tuple(spec.anchored(path.parent) for spec in config.models))

@@ -1,13 +1,12 @@
 """The four workloads on the one-tile SmolVLM: Shardline, its engine alone, transformers, and any OpenAI servers.
 
-One runs at a time, and the rounds take turns, so that a machine whose speed drifts treats them alike.
+All are started, and then take turns at each workload, so that a machine whose speed drifts treats them alike.
 """
 
 import argparse
 import asyncio
 import contextlib
 import io
-import json
 import os
 import shlex
 import signal
@@ -38,20 +37,22 @@ from tests.support.serving import Serving, until
 from tests.support.subject import Reference
 
 
-async def over(opened, inputs, names):
-    async with opened as target:
-        await driver.measure(target, workloads.warm_up(inputs))
-        return {name: (await driver.measure(target, workloads.build(name, inputs))).tokens_per_second for name in names}
+def over(open_target):
+    async def rate(workload):
+        async with open_target() as target:
+            return (await driver.measure(target, workload)).tokens_per_second
+
+    return lambda workload: asyncio.run(rate(workload))
 
 
-def shardline(flags, folder, inputs, names):
-    began = time.perf_counter()
+@contextlib.contextmanager
+def shardline(flags, folder):
     with tempfile.TemporaryDirectory() as logs, Serving(logs, folder, *flags.split()) as server:
-        start = time.perf_counter() - began
-        return asyncio.run(over(targets.grpc(address=server.address), inputs, names)) | {"start": start}
+        yield over(lambda: targets.grpc(address=server.address))
 
 
-def peer(command, _, inputs, names):
+@contextlib.contextmanager
+def peer(command, _):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
 
@@ -59,20 +60,17 @@ def peer(command, _, inputs, names):
         with contextlib.suppress(OSError):
             return urllib.request.urlopen(f"http://127.0.0.1:{port}/health").status == 200
 
-    began, quiet = time.perf_counter(), {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     server = subprocess.Popen(shlex.split(command.format(port=port)), start_new_session=True, **quiet)
     try:
         until(is_healthy, 600)
-        start = time.perf_counter() - began
-        return asyncio.run(over(targets.openai(f"http://127.0.0.1:{port}/v1", "smolvlm"), inputs, names)) | {
-            "start": start
-        }
+        yield over(lambda: targets.openai(f"http://127.0.0.1:{port}/v1", "smolvlm"))
     finally:
         os.killpg(server.pid, signal.SIGKILL)
         server.wait()
 
 
-def in_batches(generate, inputs, names):
+def in_batches(generate):
     """For what is not a server: each round of the clients' requests is one batch."""
 
     def opened(part):
@@ -87,11 +85,11 @@ def in_batches(generate, inputs, names):
             )
         return sum(map(len, workload.clients)) * workload.tokens / (time.perf_counter() - began)
 
-    rate(workloads.build("decode", inputs, 1))
-    return {name: rate(workloads.build(name, inputs)) for name in names if name != "chat"}
+    return rate
 
 
-def engine_alone(folder, inputs, names):
+@contextlib.contextmanager
+def engine_alone(folder):
     prompter = load_prompter(folder)
     with local_engine(EngineSettings(model=str(folder))) as engine:
 
@@ -99,11 +97,11 @@ def engine_alone(folder, inputs, names):
             prompts = [build_prompt(prompter, each) for each in conversations]
             engine.generate(Request(index, prompt, Sampling(max_tokens=tokens)) for index, prompt in enumerate(prompts))
 
-        return in_batches(generate, inputs, names)
+        yield in_batches(generate)
 
 
-def transformers(folder, inputs, names):
-    return in_batches(Reference(folder).generate_batch, inputs, names)
+def transformers(folder):
+    return contextlib.nullcontext(in_batches(Reference(folder).generate_batch))
 
 
 def main():
@@ -121,16 +119,20 @@ def main():
     contenders |= {name: partial(peer, command) for name, command in (each.split("=", 1) for each in options.peer)}
 
     figures = defaultdict(lambda: defaultdict(list))
-    with tempfile.TemporaryDirectory() as model, tempfile.TemporaryDirectory() as photographs:
-        folder = one_tile(locate("HuggingFaceTB/SmolVLM-256M-Instruct"), Path(model))
+    with contextlib.ExitStack() as stack:
+        model, photographs = (Path(stack.enter_context(tempfile.TemporaryDirectory())) for _ in range(2))
+        folder, rates = one_tile(locate("HuggingFaceTB/SmolVLM-256M-Instruct"), model), {}
         for name in PHOTOGRAPHS:
-            Image.fromarray(getattr(skimage.data, name)()).save(f"{photographs}/{name}.png")
-        for seed in range(options.rounds):
-            for name, run in contenders.items():
-                measured = run(folder, workloads.Inputs(seed, Path(photographs)), options.workloads)
-                print(name, json.dumps({key: round(value, 1) for key, value in measured.items()}), flush=True)
-                for key, value in measured.items():
-                    figures[name][key].append(value)
+            Image.fromarray(getattr(skimage.data, name)()).save(photographs / f"{name}.png")
+        for name, start in contenders.items():
+            began = time.perf_counter()
+            rates[name] = stack.enter_context(start(folder))
+            figures[name]["start"].append(time.perf_counter() - began)
+            rates[name](workloads.Workload("warm-up", 8, [workloads.Inputs().conversation(1)]))
+        for seed, workload in enumerate(list(options.workloads) * options.rounds):
+            for name, rate in rates.items():
+                figures[name][workload].append(rate(workloads.build(workload, workloads.Inputs(seed, photographs))))
+            print(workload, {name: round(row[workload][-1], 1) for name, row in figures.items()}, flush=True)
     columns = [*options.workloads, "start"]
     rows = [
         [name, *(f"{statistics.median(row[key]):.1f}" if row[key] else "" for key in columns)]

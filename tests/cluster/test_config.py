@@ -38,6 +38,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline)
         ("models: [{model: a}, {model: a}]", "Two models are named 'a'"),
         ("models: [{tp: 2}]", "models.0.model: Field required"),
         ("models: [", "line 1"),
+        ("", "the top level: Input should be an object"),
     ],
 )
 def test_a_wrong_key_or_value_is_named(tmp_path, text, words):

@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from shardline import Cluster, ShardlineError
+from shardline.cluster.gateway.text import TextStream
 from shardline.cluster.media.audio import decode_audio
 from shardline.cluster.media.limits import MediaLimits
 from shardline.models.contract.prompter import Sound
@@ -69,7 +70,9 @@ def test_each_family_answers_as_its_reference(cluster, family, tiny):
 def check_transcription(client, model, reference, prompter):
     def expected(instruction, samples):
         tokens = reference.answer(ask(instruction, Sound(samples)), 8).tokens
-        return reference.processor.tokenizer.decode(tokens, skip_special_tokens=True).strip()
+        # Random bytes decode differently all at once than as they come.
+        stream = TextStream(lambda ids: reference.processor.tokenizer.decode(ids, skip_special_tokens=True))
+        return "".join(stream.push(token, is_last=count == 8) for count, token in enumerate(tokens, 1)).strip()
 
     speech = sound(0).samples
     languages = {"language": "de", "target_language": "en"}

@@ -1,6 +1,7 @@
 """One server, as its clients see it."""
 
 import asyncio
+import io
 import json
 import random
 import time
@@ -113,6 +114,17 @@ def test_caches_tell_images_apart(client, tiny):
         assert answer.token_ids == reference.answer(ask(image, "What is this?"), 24).tokens
     untiled = client.generate("What is this?", images=wide, tiling=False, **GREEDY | {"model": "smol"})
     assert untiled.usage.prompt_tokens < answer.usage.prompt_tokens
+
+
+def test_a_photograph_as_phones_and_editors_save_it_is_its_clean_twin(client, tiny):
+    expected = SUBJECTS["llava"].reference(tiny("llava")).answer(ask(picture(4), "What is this?"), 24).tokens
+    (exif := Image.Exif())[0x0112] = 6
+    sideways = image_file(picture(4).transpose(Image.Transpose.ROTATE_90), exif=exif)
+    twins = [sideways, Image.open(io.BytesIO(sideways)), picture(4).convert("RGBA"), image_file(picture(4), "TIFF")]
+    for twin in twins:
+        assert client.generate("What is this?", images=twin, **GREEDY).token_ids == expected
+    clear, white = Image.new("RGBA", (9, 9), (0, 0, 0, 0)), Image.new("RGB", (9, 9), "white")
+    assert len({client.generate("What is this?", images=image, **GREEDY).text for image in (clear, white)}) == 1
 
 
 def test_a_typed_special_token_is_text(client, tiny):

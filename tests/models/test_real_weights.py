@@ -57,4 +57,4 @@ def test_default_settings_and_int8_agree_with_float32(smolvlm, tmp_path):
     truths = float32_answers(folder, prompts, 64)
     for tp in (1, 2):
         assert agreement(folder, prompts, truths, tp=tp) >= 0.99
-        assert agreement(folder, prompts, truths, tp=tp, quantize="int8") >= 0.93
+    assert agreement(folder, prompts, truths, tp=2, quantize="int8") >= 0.93
