@@ -18,7 +18,7 @@ from shardline.protos import kserve_pb2 as pb
 from tests.support.agreement import one_tile
 from tests.support.serving import Serving
 
-ROUNDS = 3
+ROUNDS = 2
 
 
 @asynccontextmanager
