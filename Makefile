@@ -16,7 +16,7 @@ $(INSTALLED): pyproject.toml
 	touch $@
 
 demo: $(INSTALLED)
-	$(BIN)/shardline run HuggingFaceTB/SmolVLM-256M-Instruct --tp 2 --image docs/demo.png "What is in this picture?"
+	$(BIN)/shardline run HuggingFaceTB/SmolVLM-256M-Instruct --tp 2 --image docs/demo.png "Describe this in one sentence."
 
 test: $(INSTALLED)
 	$(BIN)/pytest $(PYTEST_ARGS)
