@@ -18,7 +18,7 @@ class Progress(tqdm):
     """Appears only once a download takes a while, so that a cached model prints nothing."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options | {"delay": 2})
+        super().__init__(*arguments, **options | {"delay": 2})  # type: ignore[no-untyped-call]
 
 
 def locate(model: str, weights: bool = True) -> Path:
