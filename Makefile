@@ -16,7 +16,7 @@ $(INSTALLED): pyproject.toml
 	touch $@
 
 demo: $(INSTALLED)
-	$(BIN)/shardline run HuggingFaceTB/SmolVLM-256M-Instruct --tp 2 --image docs/demo.png "Describe this in one sentence."
+	$(BIN)/shardline run HuggingFaceTB/SmolVLM-256M-Instruct --tp 2 --image docs/demo.png "What does the sign say?"
 
 test: $(INSTALLED)
 	$(BIN)/pytest $(PYTEST_ARGS)
