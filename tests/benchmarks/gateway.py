@@ -62,7 +62,7 @@ async def streaming(folder):
     async def stream(index):
         return len([_ async for _ in call(compose(f"Story {index}", max_tokens=TOKENS).SerializeToString())])
 
-    for step_seconds in (0.1, 0.04, 0.02):
+    for step_seconds in (0.02, 0.01, 0.005):
         for replica in replicas:
             replica.step_seconds = step_seconds
         began, busy = time.perf_counter(), sum(psutil.Process(gateway.pid).cpu_times()[:2])
