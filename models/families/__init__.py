@@ -1,1 +1,1 @@
-"""One module a family. Only the registry imports them."""
+"""One module or package a family. Only the registry imports them."""

@@ -11,7 +11,7 @@ from unittest import mock
 
 import torch
 
-from shardline.models.registry import identify
+from shardline.models.registry import identify, load_prompter
 from shardline.workers.collectives.pipeline import Pipe
 from shardline.workers.collectives.team import Team
 from shardline.workers.engine import Engine
@@ -21,7 +21,7 @@ from shardline.workers.settings import EngineSettings
 from shardline.workers.shard import Shard
 from tests.gpu_check.job import Row
 from tests.gpu_check.models import LoneRank, conversation_of, has_fp8, llava_folder, workloads
-from tests.support.conversations import build_prompt, load_prompter
+from tests.support.conversations import build_prompt
 
 # Assumed, not measured: microseconds for a collective of one token over NVLink, by the number of ranks.
 COLLECTIVE_MICROSECONDS = {2: 8, 4: 10, 8: 14}

@@ -12,11 +12,12 @@ from unittest import mock
 import pytest
 import torch
 
+from shardline.models.registry import load_prompter
 from shardline.workers.local import local_engine
 from shardline.workers.requests import Request, Sampling
 from shardline.workers.settings import EngineSettings
 from tests.families import SUBJECTS
-from tests.support.conversations import CASES, build_prompt, load_prompter
+from tests.support.conversations import CASES, build_prompt
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.kernels

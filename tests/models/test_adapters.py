@@ -16,13 +16,14 @@ from shardline.models.adapters.reading import AdapterReader
 from shardline.models.adapters.stack import Seating, Term
 from shardline.models.errors import InputError, SetupError
 from shardline.models.parallel.layers import Linear
+from shardline.models.registry import load_prompter
 from shardline.workers.local import local_engine
 from shardline.workers.requests import Request, Sampling
 from shardline.workers.scheduling.seats import Seats
 from shardline.workers.settings import EngineSettings
 from tests.families import SUBJECTS
 from tests.support.adapters import DECODER, adapt, declared, merged_reference
-from tests.support.conversations import build_prompt, load_prompter
+from tests.support.conversations import build_prompt
 from tests.support.replay import record
 
 pytestmark = pytest.mark.filterwarnings("ignore:The following .*_pattern keys")

@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
+from shardline.models.registry import load_prompter
 from tests.families import SUBJECTS
 from tests.models.test_parity import TOKENS, assert_answers, start
-from tests.support.conversations import DEGENERATE_SIZES, Clip, ask, build_prompt, clip, load_prompter, picture
+from tests.support.conversations import DEGENERATE_SIZES, Clip, ask, build_prompt, clip, picture
 
 
 def compare(family, folder, parts):

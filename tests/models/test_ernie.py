@@ -13,11 +13,11 @@ from transformers.models.ernie4_5_vl_moe.image_processing_ernie4_5_vl_moe import
 from shardline.models.blocks.grid_vit import fit_cells
 from shardline.models.contract.prompter import Timeline
 from shardline.models.errors import SetupError
-from shardline.models.registry import identify
+from shardline.models.registry import identify, load_prompter
 from shardline.workers.requests import Request, Sampling
 from tests.families.ernie import SUBJECT, template
 from tests.models.test_parity import TOKENS, assert_answers, start
-from tests.support.conversations import CASES, Clip, ask, build_prompt, clip, load_prompter, picture
+from tests.support.conversations import CASES, Clip, ask, build_prompt, clip, picture
 
 MARKERS = ["<|IMAGE_PLACEHOLDER|>", "<|IMAGE_START|>", "<|IMAGE_END|>", "<|VIDEO_START|>", "<|VIDEO_END|>"]
 

@@ -6,9 +6,10 @@ import pytest
 
 from shardline.models.errors import InputError
 from shardline.models.families.fuyu import read_config
+from shardline.models.registry import load_prompter
 from shardline.workers.requests import Request, Sampling
 from tests.models.test_parity import start
-from tests.support.conversations import ask, build_prompt, load_prompter, picture
+from tests.support.conversations import ask, build_prompt, picture
 
 
 @pytest.fixture(scope="module")

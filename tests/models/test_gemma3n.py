@@ -7,15 +7,15 @@ import torch
 from shardline.models.contract.model import Placement
 from shardline.models.contract.prompter import Sound
 from shardline.models.errors import InputError, SetupError
-from shardline.models.families.gemma3n import stage_layers
+from shardline.models.families.gemma3n.model import stage_layers
 from shardline.models.loading.loader import load_model
 from shardline.models.loading.precision import Precision
-from shardline.models.registry import native_config
+from shardline.models.registry import load_prompter, native_config
 from shardline.workers.local import local_engine
 from shardline.workers.requests import Request, Sampling
 from shardline.workers.settings import EngineSettings
 from tests.families.gemma3n import AUDIO_ROWS, SUBJECT
-from tests.support.conversations import ask, build_prompt, load_prompter, picture, sound
+from tests.support.conversations import ask, build_prompt, picture, sound
 
 PUBLISHED = native_config(SUBJECT.published_config())
 

@@ -8,10 +8,11 @@ import torch
 
 from shardline.models.contract.prompter import Timeline
 from shardline.models.errors import SetupError
-from shardline.models.families.hyperclovax import read_config
+from shardline.models.families.hyperclovax.config import read_config
+from shardline.models.registry import load_prompter
 from tests.families.hyperclovax import IMAGE, SUBJECT, VIDEO, HyperCLOVAX, preprocessor_config
 from tests.models.test_parity import TOKENS, assert_answers, start
-from tests.support.conversations import DEGENERATE_SIZES, ask, build_prompt, clip, load_prompter, picture
+from tests.support.conversations import DEGENERATE_SIZES, ask, build_prompt, clip, picture
 
 VARIANTS = {
     "linear": {"mm_projector_type": "linear"},

@@ -15,10 +15,11 @@ from shardline.models.loading.precision import Precision
 from shardline.models.loading.shapes import outline
 from shardline.models.loading.weights import Checkpoint
 from shardline.models.parallel.group import Group
+from shardline.models.registry import load_prompter
 from shardline.workers.local import local_engine
 from shardline.workers.requests import Request, Sampling
 from shardline.workers.settings import EngineSettings
-from tests.support.conversations import CASES, build_prompt, load_prompter
+from tests.support.conversations import CASES, build_prompt
 
 HEAD = "language_model.lm_head.weight"
 

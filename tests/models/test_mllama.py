@@ -7,11 +7,11 @@ import torch
 
 from shardline.models.contract.model import Placement
 from shardline.models.loading.loader import build
-from shardline.models.registry import identify
+from shardline.models.registry import identify, load_prompter
 from shardline.workers.requests import Request, Sampling
 from tests.families.mllama import SUBJECT
 from tests.models.test_parity import TOKENS, assert_answers, start
-from tests.support.conversations import CASES, ask, build_prompt, load_prompter, picture
+from tests.support.conversations import CASES, ask, build_prompt, picture
 
 
 @pytest.fixture(scope="module")

@@ -6,11 +6,12 @@ import pytest
 import torch
 
 from shardline.models.contract.blocks import BLOCK_SIZE, blocks_for
+from shardline.models.registry import load_prompter
 from shardline.workers.local import local_engine
 from shardline.workers.requests import Request, Sampling
 from shardline.workers.settings import EngineSettings
 from tests.families import SUBJECTS
-from tests.support.conversations import build_prompt, load_prompter
+from tests.support.conversations import build_prompt
 
 TOKENS = 24
 

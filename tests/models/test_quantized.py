@@ -13,12 +13,13 @@ from safetensors.torch import load, save_file
 
 from shardline.models.errors import SetupError
 from shardline.models.loading.quantized import Scheme, read_scheme
+from shardline.models.registry import load_prompter
 from shardline.workers.local import local_engine
 from shardline.workers.requests import Request, Sampling
 from shardline.workers.settings import EngineSettings
 from shardline.workers.shard import choose_quantize
 from tests.families import SUBJECTS
-from tests.support.conversations import CASES, build_prompt, load_prompter
+from tests.support.conversations import CASES, build_prompt
 
 STATIC = {"num_bits": 8, "type": "float", "strategy": "tensor"}
 SCHEMES = {

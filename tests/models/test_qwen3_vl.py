@@ -9,13 +9,14 @@ from safetensors.torch import load, save_file
 from shardline.models.contract.prompter import Timeline
 from shardline.models.errors import SetupError
 from shardline.models.loading.shapes import outline
+from shardline.models.registry import load_prompter
 from shardline.workers.requests import Request, Sampling
 from tests.families import SUBJECTS
 from tests.families.qwen3_vl import VIDEO
 from tests.families.qwen3_vl_moe import Qwen3VLMoe, transpose_experts
 from tests.models.test_degenerate_media import compare
 from tests.models.test_parity import TOKENS, assert_answers, start
-from tests.support.conversations import CASES, DEGENERATE_SIZES, Clip, ask, build_prompt, load_prompter, picture
+from tests.support.conversations import CASES, DEGENERATE_SIZES, Clip, ask, build_prompt, picture
 
 
 @pytest.fixture(scope="module")

@@ -7,9 +7,10 @@ from transformers.models.smolvlm.processing_smolvlm import DEFAULT_CHAT_TEMPLATE
 from shardline.models.contract.prompter import Timeline
 from shardline.models.errors import InputError
 from shardline.models.loading.hub import locate
+from shardline.models.registry import load_prompter
 from tests.families.smolvlm import SUBJECT
 from tests.models.test_parity import TOKENS, assert_answers, start
-from tests.support.conversations import DEGENERATE_SIZES, Clip, ask, build_prompt, clip, load_prompter, picture
+from tests.support.conversations import DEGENERATE_SIZES, Clip, ask, build_prompt, clip, picture
 
 
 @pytest.fixture(scope="module")

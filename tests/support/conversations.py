@@ -9,7 +9,6 @@ from PIL import Image
 
 from shardline.models.contract.prompt import Message
 from shardline.models.contract.prompter import Sound, Timeline, Video
-from shardline.models.registry import identify
 
 
 @dataclass
@@ -52,11 +51,6 @@ CASES = {
 }
 
 DEGENERATE_SIZES = [(1, 1), (499, 1), (22, 3), (3, 22), (1, 2000)]
-
-
-def load_prompter(folder):
-    family, config = identify(folder)
-    return family.prompter(folder, config)
 
 
 def build_prompt(prompter, conversation, **options):

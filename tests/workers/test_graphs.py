@@ -8,6 +8,7 @@ import torch
 
 from shardline.models.errors import SetupError
 from shardline.models.loading.precision import choose_precision
+from shardline.models.registry import load_prompter
 from shardline.workers.execution import memory
 from shardline.workers.execution.graphs import DecodeGraphs, batch_sizes
 from shardline.workers.execution.staging import copy_together
@@ -15,7 +16,7 @@ from shardline.workers.local import local_engine
 from shardline.workers.requests import Request, Sampling
 from shardline.workers.settings import EngineSettings
 from tests.families import SUBJECTS
-from tests.support.conversations import build_prompt, load_prompter
+from tests.support.conversations import build_prompt
 from tests.support.replay import record
 
 GIB = 2**30

@@ -5,11 +5,12 @@ import torch
 import transformers as hf
 
 from shardline.models.kernels.plain.sampling import gumbel, sample
+from shardline.models.registry import load_prompter
 from shardline.workers.local import local_engine
 from shardline.workers.requests import Request, Sampling
 from shardline.workers.settings import EngineSettings
 from tests.families import SUBJECTS
-from tests.support.conversations import CASES, build_prompt, load_prompter
+from tests.support.conversations import CASES, build_prompt
 from tests.support.tokenizing import VOCAB
 
 

@@ -1,4 +1,4 @@
-"""Gemma 3n: images and audio, into a decoder whose last layers reuse the keys and values of earlier ones."""
+"""Gemma 3n's towers and decoder, and how its layers are dealt to a pipeline's stages."""
 
 import math
 import re
@@ -8,82 +8,20 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from shardline.models.blocks.decoder import heads_of
-from shardline.models.blocks.pixels import AS_BYTES, blank_piece, pixel_piece
+from shardline.models.blocks.pixels import blank_piece
 from shardline.models.blocks.rotary import Rotary, rotary_frequencies
-from shardline.models.blocks.sound import split_at_pauses
 from shardline.models.contract.model import Batch, CacheSpec, Model, Placement
-from shardline.models.contract.prompt import Item, Message, Modality, Piece
-from shardline.models.contract.prompter import Decoded, Options, Prompter, Sound
-from shardline.models.errors import InputError, SetupError
-from shardline.models.families.gemma3n_layers import Layer, LayerInputs, kv_owners
-from shardline.models.families.gemma3n_towers import AudioTower, ImageTower, frames_per_row
+from shardline.models.contract.prompt import Piece
+from shardline.models.errors import SetupError
+from shardline.models.families.gemma3n.config import CELL_PIXELS, CELLS, audio_piece, image_size
+from shardline.models.families.gemma3n.layers import Layer, LayerInputs, kv_owners
+from shardline.models.families.gemma3n.towers import AudioTower, ImageTower, frames_per_row
 from shardline.models.kernels.layout import Paging
 from shardline.models.parallel.layers import ColumnLinear, VocabEmbedding
 from shardline.models.parallel.split import deal
-from shardline.models.registry import Family, native_config
-
-TOWER = "mobilenetv5_300m_enc"
-# One image embedding stands for 3 by 3 cells, each of 16 by 16 pixels, of the tower's widest attention.
-CELLS, CELL_PIXELS = 3, 16
-
-
-def read_config(raw: dict[str, Any]) -> Any:
-    config = native_config(raw)
-    if (tower := config.vision_config.architecture) != TOWER:
-        raise SetupError(f"The vision tower {tower!r} is not supported in this family: {TOWER}.")
-    return config
-
-
-def image_size(config: Any) -> tuple[int, int]:
-    """An image's embeddings and its cost."""
-    return config.vision_soft_tokens_per_image, config.vision_soft_tokens_per_image * CELLS**2
-
-
-def audio_piece(config: Any, features: NDArray[np.float32]) -> Piece:
-    """Every clip costs as much as the longest, to which a batch pads it."""
-    rows = config.audio_soft_tokens_per_image
-    return Piece("audio", {"features": features}, rows, rows * config.audio_config.conf_reduction_factor)
-
-
-class Gemma3nPrompter(Prompter):
-    takes: Mapping[Modality, int | None] = {"image": None, "audio": None}
-
-    def clips(self, sound: Sound) -> list[Sound]:
-        frames = self.config.audio_soft_tokens_per_image * frames_per_row(self.config.audio_config)
-        seconds = frames * self.processor.feature_extractor.hop_length // self.sample_rate
-        return split_at_pauses(sound, seconds * self.sample_rate, self.sample_rate)
-
-    def process(self, media: Decoded, options: Options) -> Item:
-        if isinstance(media, Sound):
-            pieces = [audio_piece(self.config, self._spectrogram(clip)) for clip in self.clips(media)]
-            return Item("audio", self.processor.full_audio_sequence * len(pieces), pieces)
-        images = self.processor.image_processor
-        piece = pixel_piece(images(media, **AS_BYTES)["pixel_values"][0], images, *image_size(self.config))
-        return Item("image", self.processor.full_image_sequence, [piece])
-
-    def tokenize(self, messages: Sequence[Message]) -> list[int]:
-        """The template copies a system message's first part into the next turn, and would lose anything else."""
-        if messages and messages[0].role == "system":
-            system, *turns = messages
-            texts = [part for part in system.parts if isinstance(part, str)]
-            if len(texts) < len(system.parts) or not turns:
-                raise InputError("This model takes a system message only as text, and only before a user's message.")
-            messages = [Message("system", ["".join(texts)]), *turns]
-        return super().tokenize(messages)
-
-    def _spectrogram(self, clip: Sound) -> NDArray[np.float32]:
-        extractor = self.processor.feature_extractor
-        # Less than one frame, and the sample after it, would give no features at all.
-        samples = np.pad(clip.samples, (0, max(0, extractor.frame_length + 1 - len(clip.samples))))
-        with np.errstate(all="ignore"):
-            features = np.asarray(extractor([samples], truncation=False, max_length=None)["input_features"][0])
-        if not np.isfinite(features).all():
-            raise InputError("The audio has samples that are infinite or not numbers.")
-        return features
 
 
 def stage_layers(text: Any, placement: Placement) -> range:
@@ -219,6 +157,3 @@ def last_queries(paging: Paging, last: Tensor) -> Paging:
     starts = torch.arange(len(last) + 1, dtype=paging.starts.dtype, device=last.device)
     slots, first, end = paging.slots[last], paging.first[last], paging.end[last]
     return replace(paging, slots=slots, starts=starts, first=first, end=end, counts=[1] * len(last), memo={})
-
-
-FAMILY = Family(Gemma3nPrompter, Gemma3n, read_config)
