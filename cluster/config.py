@@ -63,9 +63,18 @@ class ModelSpec(EngineSettings):
     def adapter(self, name: str) -> Adapter | None:
         return Adapter(self.lora[name], self.lora_digests.get(name, "")) if name in self.lora else None
 
-    def without_adapter(self, name: str) -> "ModelSpec":
-        lora = {other: folder for other, folder in self.lora.items() if other != name}
-        return replace(self, lora=lora, lora_digests={other: self.lora_digests[other] for other in lora})
+    def with_adapter(self, name: str, adapter: Adapter | None) -> "ModelSpec":
+        """With that adapter added or replaced, or with None removed."""
+        lora, digests = dict(self.lora), dict(self.lora_digests)
+        if adapter:
+            lora[name], digests[name] = adapter.folder, adapter.digest
+        else:
+            lora.pop(name, None)
+            digests.pop(name, None)
+        return replace(self, lora=lora, lora_digests=digests)
+
+    def with_adapters_of(self, other: "ModelSpec") -> "ModelSpec":
+        return replace(self, lora=other.lora, lora_digests=other.lora_digests)
 
     @property
     def shape(self) -> tuple[Any, ...]:
@@ -85,6 +94,8 @@ class ModelSpec(EngineSettings):
 class RequestLimits:
     request_bytes: int = 256 * 2**20
     """The largest request message, and the most that a request's URLs bring in."""
+    held_bytes: int = 4 * 2**30
+    """The most that a gateway holds for all its requests: their messages, fetched files and processed media."""
     items: int = 64
     """The most images, sounds and videos in a request."""
     stop_strings: int = 16
@@ -110,6 +121,8 @@ class ClusterConfig:
         for key, value in (vars(self.limits) | vars(self.media)).items():
             if isinstance(value, int | float) and value < 0:
                 raise SetupError(f"{key} must be at least 0, not {value}.")
+        if self.limits.held_bytes < 2 * self.limits.request_bytes:
+            raise SetupError(f"held_bytes ({self.limits.held_bytes}) must be at least twice request_bytes.")
         names = [name for spec in self.models for name in spec.names]
         if repeated := {name for name in names if names.count(name) > 1}:
             raise SetupError(f"Two models are named {repeated.pop()!r}; give each its own name.")

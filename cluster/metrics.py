@@ -10,6 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from shardline.cluster.config import ClusterConfig
+from shardline.cluster.gateway.budget import Budget
 from shardline.cluster.gateway.directory import Directory
 from shardline.cluster.gateway.errors import status_of
 from shardline.cluster.gateway.gateway import Deltas, Gateway
@@ -40,7 +41,7 @@ class Metrics(Collector):
         disable_created_metrics()  # type: ignore[no-untyped-call]
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
-            return Counter(name, meaning, ["model", *labels], "shardline", registry=self._registry)
+            return Counter(name, meaning, ["model", "adapter", *labels], "shardline", registry=self._registry)
 
         def timer(name: str, meaning: str) -> Histogram:
             return Histogram(name, meaning, ["model"], "shardline", registry=self._registry, buckets=SECONDS)
@@ -56,8 +57,10 @@ class Metrics(Collector):
         }
 
     @contextlib.contextmanager
-    def request(self, model: str) -> Iterator[pb.Usage]:
+    def request(self, name: str) -> Iterator[pb.Usage]:
         """Yields the usage to fill in, which is counted however the request ends."""
+        model = self._directory.find(name).name
+        adapter = "" if name == model else name
         began, usage, status = time.monotonic(), pb.Usage(), "CANCELLED"
         try:
             yield usage
@@ -67,9 +70,9 @@ class Metrics(Collector):
             status = status_of(error).name
             raise
         finally:
-            self._requests.labels(model, status).inc()
+            self._requests.labels(model, adapter, status).inc()
             for field, tokens in self._tokens.items():
-                tokens.labels(model).inc(getattr(usage, field))
+                tokens.labels(model, adapter).inc(getattr(usage, field))
 
     async def scrape(self) -> bytes:
         try:
@@ -106,15 +109,17 @@ class Metrics(Collector):
 class MeteredGateway(Gateway):
     """Labels with served names alone, so that no client can add a time series."""
 
-    def __init__(self, directory: Directory, media: MediaCache, config: ClusterConfig, metrics: Metrics) -> None:
-        super().__init__(directory, media, config)
+    def __init__(
+        self, directory: Directory, media: MediaCache, config: ClusterConfig, budget: Budget, metrics: Metrics
+    ) -> None:
+        super().__init__(directory, media, config, budget)
         self._metrics = metrics
 
     async def generate(self, request: pb.GenerateRequest, tenant: bytes) -> Deltas:
         model = self.directory.find(request.model).name
         first, between = self._metrics.first_token.labels(model), self._metrics.between_tokens.labels(model)
         last, has_begun = time.monotonic(), False
-        with self._metrics.request(model) as usage:
+        with self._metrics.request(request.model) as usage:
             async with contextlib.aclosing(super().generate(request, tenant)) as deltas:
                 async for delta in deltas:
                     now, count = time.monotonic(), len(delta.token_ids)
@@ -130,7 +135,7 @@ class MeteredGateway(Gateway):
                     yield delta
 
     async def transcribe(self, request: pb.TranscribeRequest, tenant: bytes) -> pb.TranscribeResponse:
-        with self._metrics.request(self.directory.find(request.model).name) as usage:
+        with self._metrics.request(request.model) as usage:
             response = await super().transcribe(request, tenant)
             usage.CopyFrom(response.usage)
             return response

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing
+from dataclasses import replace
 
 from shardline.cluster.config import ClusterConfig, ServerSettings
 from shardline.cluster.control.controller import find_controller
@@ -48,25 +49,26 @@ class Server:
         async with AsyncExitStack() as stack:
             ray_cluster = RayCluster(settings.ray_address)
             stack.callback(ray_cluster.close)
-            pool = MediaPool(config)
-            stack.push_async_callback(pool.close)
 
             # On this thread, where Ctrl-C can interrupt a download.
-            for spec in config.models:
-                locate(spec.model, weights=is_embedded and not spec.random_weights)
+            folders = [locate(spec.model, weights=is_embedded and not spec.random_weights) for spec in config.models]
+            located = list(zip(config.models, folders, strict=True))
             with collector_paused():
-                for spec in config.models:
-                    check_shape(spec)
+                for spec, folder in located:
+                    check_shape(spec, folder)
+            pool = MediaPool(replace(config, models=tuple(replace(spec, model=str(at)) for spec, at in located)))
+            stack.push_async_callback(pool.close)
             ray_cluster.connect()
             controller = find_controller(can_grow=not is_embedded)
             if config.models:
                 await controller.apply.remote(config.models)
+            cards = [self._directory.card(spec.model, folder) for spec, folder in located]
             stack.callback(asyncio.create_task(self._directory.follow(controller)).cancel)
-            await asyncio.gather(pool.start(), *(self._directory.card(spec.model) for spec in config.models))
+            await asyncio.gather(pool.start(), *cards)
 
             media, admin = MediaCache(pool, config.limits.media_cache_bytes), Admin(controller, self._directory)
             metrics = Metrics(self._directory, media, admin.status)
-            gateway = MeteredGateway(self._directory, media, config, metrics)
+            gateway = MeteredGateway(self._directory, media, config, self._listener.budget, metrics)
             inference_pb2_grpc.add_InferenceServicer_to_server(InferenceService(gateway, self._access), server)
             admin_pb2_grpc.add_AdminServicer_to_server(AdminService(admin, self._access), server)
             KServeService(gateway, self._access, self._is_ready).add_to(server)

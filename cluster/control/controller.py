@@ -5,6 +5,7 @@ import contextlib
 import time
 import uuid
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -15,6 +16,7 @@ from shardline.cluster.control.deployment import Deployment
 from shardline.cluster.control.messages import Place, Routing
 from shardline.cluster.control.replica import PREFIX, Replica
 from shardline.cluster.control.status import model_status
+from shardline.models.contract.prompt import Adapter
 from shardline.models.errors import SetupError
 from shardline.protos import admin_pb2
 
@@ -61,8 +63,10 @@ class Controller:
         self._publish()
 
     async def load(self, spec: ModelSpec) -> admin_pb2.ModelStatus:
-        deployment = self._deployments.get(spec.name)
-        before = deployment and deployment.spec
+        self._check_names(spec)
+        before = self._deployments[spec.name].spec if spec.name in self._deployments else None
+        if before and before.model != spec.model:
+            raise SetupError(f"The name {spec.name!r} serves another checkpoint; unload it first.")
         deployment = self._deploy(spec)
         failures = deployment.failed_starts
         deployment.declare(spec)
@@ -75,7 +79,21 @@ class Controller:
             await self.unload(spec.name)
         elif deployment.spec == spec:
             deployment.declare(before)
+        elif deployment.spec == spec.with_adapters_of(deployment.spec):
+            deployment.declare(before.with_adapters_of(deployment.spec))
         raise SetupError(deployment.last_error)
+
+    async def scale(self, name: str, shape: dict[str, Any]) -> admin_pb2.ModelStatus:
+        return await self.load(replace(self._declared(name).spec, **shape))
+
+    async def set_adapter(self, model: str, name: str, adapter: Adapter | None) -> admin_pb2.ModelStatus:
+        """Needs nothing of the replicas, so it neither waits for a change of shape nor is undone with one."""
+        deployment = self._declared(model)
+        self._check_names(spec := deployment.spec.with_adapter(name, adapter))
+        deployment.spec = spec
+        deployment.proven = deployment.proven and deployment.proven.with_adapter(name, adapter)
+        self._publish()
+        return model_status(deployment)
 
     async def unload(self, name: str) -> None:
         if removal := self._withdraw(name):
@@ -94,6 +112,16 @@ class Controller:
         self._reports[gateway] = time.monotonic(), requests
         if any(each.wanted == 0 and requests.get(name) for name, each in self._deployments.items()):
             self._reconcile()
+
+    def _declared(self, name: str) -> Deployment:
+        if name not in self._deployments:
+            raise SetupError(f"{name!r} has been unloaded.")
+        return self._deployments[name]
+
+    def _check_names(self, spec: ModelSpec) -> None:
+        for owner, other in self._deployments.items():
+            if owner != spec.name and (taken := set(spec.names) & set(other.spec.names)):
+                raise SetupError(f"The name {min(taken)!r} is taken by {owner!r} or an adapter of it; unload it first.")
 
     def _deploy(self, spec: ModelSpec) -> Deployment:
         if spec.name not in self._deployments:

@@ -38,6 +38,7 @@ class Deployment:
         self.last_error = ""
         self.is_closed = False
         self._threads, self._can_grow, self._on_change = threads, can_grow, on_change
+        self._demand = Demand.of(spec)
         self._lives: dict[str, asyncio.Task[None]] = {}
         self._retired: deque[str] = deque(maxlen=1024)
         self._start_error = ""
@@ -52,9 +53,7 @@ class Deployment:
 
     @property
     def is_settled(self) -> bool:
-        as_declared = all(
-            each.state == "ready" and each.spec.shape == self.spec.shape for each in self.replicas.values()
-        )
+        as_declared = all(each.state == "ready" and self._is_current(each) for each in self.replicas.values())
         return as_declared and len(self.replicas) == self.wanted
 
     def declare(self, spec: ModelSpec) -> None:
@@ -70,6 +69,7 @@ class Deployment:
         if self.is_closed:
             return
         self._autoscale()
+        self._demand = Demand.of(self.spec)
         current, stale = self._by_shape()
         surplus = current[self.wanted :]
         # Old shapes serve until the new one has as many replicas ready.
@@ -79,7 +79,7 @@ class Deployment:
             self._retire(replica)
         if time.monotonic() >= self._next_start:
             for _ in range(self.wanted - len(current)):
-                self.adopt(Replica(self.spec))
+                self.adopt(Replica(self.spec, self._demand))
         if self.is_settled:
             self.proven = self.spec
         self._on_change()
@@ -94,8 +94,16 @@ class Deployment:
         """The replicas of the declared shape and the others, the ready ones first."""
         living = [replica for replica in self.replicas.values() if replica.state != "stopping"]
         living.sort(key=lambda replica: replica.state != "ready")
-        current = [replica for replica in living if replica.spec.shape == self.spec.shape]
+        current = [replica for replica in living if self._is_current(replica)]
         return current, [replica for replica in living if replica not in current]
+
+    def _is_current(self, replica: Replica) -> bool:
+        """Nodes come and go, so a replica may have asked for what it would not ask for now."""
+        if replica.spec.shape != self.spec.shape:
+            return False
+        if replica.state == "placing":
+            return replica.demand == self._demand
+        return not (replica.demand.resource == "CPU" and self._demand.resource == "GPU")
 
     def _autoscale(self) -> None:
         fewest, most, now = self.spec.replicas, self.spec.max_replicas or self.spec.replicas, time.monotonic()
@@ -115,10 +123,9 @@ class Deployment:
         """Called while a new replica finds no room."""
         if any(replica.state == "stopping" for replica in self.replicas.values()):
             return
-        stale = self._by_shape()[1]
-        held = [Demand.of(replica.spec) for replica in stale]
+        stale = [replica for replica in self._by_shape()[1] if replica.demand.resource == demand.resource]
         # The old shape gives way only if that would make room, or else the model would stop for nothing.
-        if demand.shortfall > sum(each.total for each in held if each.resource == demand.resource) + ROUNDING:
+        if demand.shortfall > sum(replica.demand.total for replica in stale) + ROUNDING:
             if not self._can_grow:
                 raise SetupError(str(demand))
         elif stale:

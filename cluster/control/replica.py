@@ -34,6 +34,7 @@ class Replica:
     """Plain data, so that a restarted controller can read it back and adopt the living ranks."""
 
     spec: ModelSpec
+    demand: Demand
     id: str = field(default_factory=lambda: PREFIX + uuid.uuid4().hex[:8])
     state: Literal["placing", "starting", "ready", "stopping"] = "placing"
     waiting_for: str = ""
@@ -43,7 +44,7 @@ class Replica:
     load: Load = field(default_factory=Load)
 
     async def start(self, threads: Threads, on_wait: Callable[[Demand], None]) -> None:
-        demand = Demand.of(self.spec)
+        demand = self.demand
         group = ray.util.placement_group(demand.bundles, "PACK", self.id, "detached")
         while not await asyncio.to_thread(group.wait, PLACING_SECONDS):
             before, self.waiting_for = self.waiting_for, str(demand)

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from ray.exceptions import RayTaskError
 from shardline.cluster.config import ModelSpec
 from shardline.cluster.gateway.card import check_shape
 from shardline.cluster.gateway.directory import Directory
+from shardline.models.contract.prompt import Adapter
 from shardline.models.errors import InputError, SetupError
 from shardline.protos import admin_pb2 as pb
 
@@ -20,9 +21,10 @@ TABLE_SECONDS = 10.0
 
 
 class Admin:
+    """The controller is sent the change and not its result, since this gateway's table may be behind."""
+
     def __init__(self, controller: Any, directory: Directory) -> None:
         self._controller, self._directory = controller, directory
-        self._changing_adapters = asyncio.Lock()
 
     async def load_model(self, request: pb.LoadModelRequest) -> pb.ModelStatus:
         from shardline.cluster.config_file import validated
@@ -35,17 +37,19 @@ class Admin:
             spec = await asyncio.to_thread(validated(ModelSpec, values).anchored)
         except SetupError as error:
             raise InputError(str(error)) from None
-        served = self._directory.models.get(spec.name)
-        if served and served.route.routing.spec.model != spec.model:
-            raise SetupError(f"The name {spec.name!r} serves another checkpoint; unload it first.")
-        return await self._declare(spec, new_adapters=spec.lora)
+        await self._check(spec)
+        return await self._apply(self._controller.load.remote(spec), spec.name, lambda now: now == spec)
 
     async def scale_model(self, request: pb.ScaleModelRequest) -> pb.ModelStatus:
+        shape = _shape(request)
         try:
-            spec = replace(self._directory.find(request.model).route.routing.spec, **_shape(request))
+            # Its adapters are not read again, so that a lost one blocks no other change.
+            spec = replace(self._directory.find(request.model).spec, **shape, lora={})
         except SetupError as error:
             raise InputError(str(error)) from None
-        return await self._declare(spec)
+        await self._check(spec)
+        scaling = self._controller.scale.remote(spec.name, shape)
+        return await self._apply(scaling, spec.name, lambda now: shape.items() <= vars(now).items())
 
     async def unload_model(self, request: pb.UnloadModelRequest) -> pb.UnloadModelResponse:
         if not request.model:
@@ -53,8 +57,7 @@ class Admin:
         if (served := self._directory.find(request.model)).name == request.model:
             await self._controller.unload.remote(served.name)
         else:
-            async with self._changing_adapters:
-                await self._declare(self._directory.find(request.model).spec.without_adapter(request.model))
+            await self._set_adapter(served.name, request.model, None)
         return pb.UnloadModelResponse()
 
     async def status(self) -> pb.GetStatusResponse:
@@ -63,26 +66,32 @@ class Admin:
     async def _load_adapter(self, request: pb.LoadModelRequest) -> pb.ModelStatus:
         if not request.name or not request.model or _shape(request) or request.settings.fields:
             raise InputError("An adapter takes a folder and a name, and no settings.")
-        async with self._changing_adapters:
-            spec = self._directory.find(request.adapter_of).spec.without_adapter(request.name)
-            spec = await asyncio.to_thread(replace(spec, lora=spec.lora | {request.name: request.model}).anchored)
-            return await self._declare(spec, new_adapters=[request.name])
+        spec = replace(
+            self._directory.find(request.adapter_of).spec, lora={request.name: request.model}, lora_digests={}
+        )
+        spec = await asyncio.to_thread(spec.anchored)
+        await self._check(spec)
+        return await self._set_adapter(spec.name, request.name, spec.adapter(request.name))
 
-    async def _declare(self, spec: ModelSpec, new_adapters: Iterable[str] = ()) -> pb.ModelStatus:
-        """Adapters that were declared before are not read again, so that a lost one blocks no other change."""
-        for name in spec.names:
-            if (owner := self._directory.owner(name)) and owner.name != spec.name:
-                raise SetupError(f"The name {name!r} is taken by {owner.name!r} or an adapter of it; unload it first.")
-        await asyncio.shield(self._directory.card(spec.model))
-        await asyncio.to_thread(check_shape, replace(spec, lora={name: spec.lora[name] for name in new_adapters}))
+    async def _set_adapter(self, model: str, name: str, adapter: Adapter | None) -> pb.ModelStatus:
+        setting = self._controller.set_adapter.remote(model, name, adapter)
+        return await self._apply(setting, model, lambda now: now.adapter(name) == adapter)
+
+    async def _check(self, spec: ModelSpec) -> None:
+        card = await asyncio.shield(self._directory.card(spec.model))
+        await asyncio.to_thread(check_shape, spec, card.folder)
+
+    async def _apply(
+        self, change: Awaitable[pb.ModelStatus], name: str, shows_change: Callable[[ModelSpec], bool]
+    ) -> pb.ModelStatus:
         try:
-            status: pb.ModelStatus = await self._controller.load.remote(spec)
+            status = await change
         except RayTaskError as error:
             raise error.cause from None
         models = self._directory.models
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(TABLE_SECONDS):
-                await self._directory.until(lambda: spec.name in models and models[spec.name].spec == spec)
+                await self._directory.until(lambda: name in models and shows_change(models[name].spec))
         return status
 
 

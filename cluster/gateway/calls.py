@@ -10,7 +10,7 @@ from typing import Any
 
 import grpc
 
-from shardline.cluster.gateway.errors import Refusal, as_refusal
+from shardline.cluster.gateway.errors import Refusal, as_refusal, status_of
 
 log = logging.getLogger("shardline.requests")
 
@@ -34,9 +34,8 @@ def logged(request_id: str, method: str) -> Iterator[None]:
         outcome = "CANCELLED"
         raise
     except Exception as error:
-        refusal = as_refusal(error)
-        outcome = refusal.code.name
-        raise refusal from None
+        outcome = status_of(error).name
+        raise as_refusal(error) from None
     finally:
         log.info("%s %s %s %.3f s", request_id, method, outcome, time.monotonic() - began)
 

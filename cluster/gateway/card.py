@@ -53,13 +53,11 @@ def read_card(model: str) -> Card:
     return Card(folder, prompter, text.max_position_embeddings, cross_attends, defaults, frozenset(stop_tokens))
 
 
-def check_shape(spec: ModelSpec) -> None:
+def check_shape(spec: ModelSpec, folder: Path) -> None:
     """Refuse a model, a split or an adapter that cannot work, before any rank is started for it."""
     from shardline.models.adapters.reading import AdapterReader
-    from shardline.models.loading.hub import locate
     from shardline.models.loading.shapes import outline
 
-    folder = locate(spec.model, weights=False)
     outline(folder, spec.tp, spec.pp, spec.encoder_parallel == "tensor")
     if spec.lora:
         reader = AdapterReader(folder)

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import uuid
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 from grpc import StatusCode
@@ -52,12 +53,10 @@ class Directory:
         self._changed = asyncio.Event()
         self._woken = asyncio.Event()
 
-    def owner(self, name: str) -> Served | None:
-        """The model of this name, or the one with an adapter of this name."""
-        return self.models.get(name) or next((each for each in self.models.values() if name in each.spec.lora), None)
-
     def find(self, name: str) -> Served:
-        if served := self.owner(name) or (not name and len(self.models) == 1 and next(iter(self.models.values()))):
+        """The model of this name, or the one with an adapter of this name."""
+        owner = self.models.get(name) or next((each for each in self.models.values() if name in each.spec.lora), None)
+        if served := owner or (not name and len(self.models) == 1 and next(iter(self.models.values()))):
             return served
         names = ", ".join(sorted(name for each in self.models.values() for name in each.spec.names))
         if not names:
@@ -69,7 +68,7 @@ class Directory:
     @contextlib.contextmanager
     def admit(self, name: str) -> Iterator[Served]:
         served = self.find(name)
-        if served.requests >= (most := served.route.routing.spec.max_requests):
+        if served.requests >= (most := served.spec.max_requests):
             raise Refusal(StatusCode.RESOURCE_EXHAUSTED, f"The model has {most} requests already; try again later.")
         served.requests += 1
         if not served.route.links:
@@ -79,19 +78,20 @@ class Directory:
         finally:
             served.requests -= 1
 
-    def card(self, model: str) -> "asyncio.Task[Card]":
+    def card(self, model: str, folder: Path | None = None) -> "asyncio.Task[Card]":
+        """Given the model's folder, it need not ask the Hub for it."""
         card = self._cards.get(model)
         if not card or (card.done() and card.exception()):
-            card = self._cards[model] = asyncio.create_task(asyncio.to_thread(read_card, model))
+            card = self._cards[model] = asyncio.create_task(asyncio.to_thread(read_card, str(folder or model)))
             card.add_done_callback(lambda _: self._notify())
         return card
 
     def update(self, table: dict[str, Routing]) -> None:
         for name, served in list(self.models.items()):
-            if name not in table or table[name].spec.model != served.route.routing.spec.model:
+            if name not in table or table[name].spec.model != served.spec.model:
                 served.route.withdraw()
                 self._leaving.append(self.models.pop(name))
-                self._cards.pop(served.route.routing.spec.model, None)
+                self._cards.pop(served.spec.model, None)
         for name, routing in table.items():
             if name in self.models:
                 self.models[name].route.update(routing)
@@ -131,7 +131,7 @@ class Directory:
                 self._leaving.remove(served)
             for served in self.models.values():
                 if served.card.done() and served.card.exception():
-                    served.card = self.card(served.route.routing.spec.model)
+                    served.card = self.card(served.spec.model)
             requests = {served.name: served.requests for served in [*self.models.values(), *self._leaving]}
             self._woken.clear()
             with contextlib.suppress(Exception):  # The watch logs it.

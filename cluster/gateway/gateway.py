@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 
 from shardline.cluster.config import ClusterConfig
+from shardline.cluster.gateway.budget import Budget, Hold
 from shardline.cluster.gateway.card import Card
 from shardline.cluster.gateway.directory import Directory, Served
 from shardline.cluster.gateway.errors import quoted
@@ -24,18 +25,21 @@ CLIP_TOKENS = 1024
 
 
 class Gateway:
-    def __init__(self, directory: Directory, media: MediaCache, config: ClusterConfig) -> None:
+    def __init__(
+        self, directory: Directory, media: MediaCache, config: ClusterConfig, budget: Budget | None = None
+    ) -> None:
         self.directory, self.media, self.config = directory, media, config
+        self.budget = budget or Budget(config.limits.held_bytes)
 
     async def generate(self, request: pb.GenerateRequest, tenant: bytes) -> Deltas:
         """Close the generator to cancel the request."""
-        with self.directory.admit(request.model) as served:
+        with self.directory.admit(request.model) as served, Hold(self.budget) as hold:
             adapter = served.spec.adapter(request.model)
             card = await asyncio.shield(served.card)
             check_messages(request.messages, card, self.config.limits)
             sampling = read_sampling(request.sampling, card, self.config.limits)
             sampling = await with_schema(sampling, request.sampling, card)
-            intake = Intake(self.media, self.config, card, read_options(request.media_options, card), tenant)
+            intake = Intake(self.media, self.config, card, read_options(request.media_options, card), tenant, hold)
             messages = await intake.messages(request.messages)
             answer = _answer(served, adapter, card, messages, sampling, request.sampling.stop, tenant)
             async with aclosing(answer) as deltas:
@@ -43,7 +47,7 @@ class Gateway:
                     yield delta
 
     async def transcribe(self, request: pb.TranscribeRequest, tenant: bytes) -> pb.TranscribeResponse:
-        with self.directory.admit(request.model) as served:
+        with self.directory.admit(request.model) as served, Hold(self.budget) as hold:
             adapter = served.spec.adapter(request.model)
             card = await asyncio.shield(served.card)
             card.prompter.check_counts(["audio"])
@@ -54,7 +58,7 @@ class Gateway:
             asked = pb.Sampling(temperature=0, max_tokens=CLIP_TOKENS)
             asked.MergeFrom(request.sampling)
             sampling = read_sampling(asked, card, self.config.limits)
-            intake = Intake(self.media, self.config, card, {}, tenant)
+            intake = Intake(self.media, self.config, card, {}, tenant, hold)
             clips = await intake.items(request.audio, "audio", "audio", in_clips=True)
             turns = [[Message("user", [instruction, clip])] for clip in clips]
             tasks = [

@@ -1,14 +1,15 @@
-"""From a request's messages to a prompt: fetch and decode the media, then render and tokenize."""
+"""Fetches and decodes the media in a request's messages."""
 
 import asyncio
 from collections.abc import Sequence
 from typing import Any
 
 from shardline.cluster.config import ClusterConfig
+from shardline.cluster.gateway.budget import Hold
 from shardline.cluster.gateway.card import Card
-from shardline.cluster.media.cache import MediaCache
+from shardline.cluster.media.cache import MediaCache, size_of
 from shardline.cluster.media.job import Job
-from shardline.cluster.media.urls import fetch
+from shardline.cluster.media.urls import check_size, fetch
 from shardline.models.contract.prompt import Item, Message, Modality
 from shardline.models.errors import InputError
 from shardline.protos import inference_pb2 as pb
@@ -21,10 +22,11 @@ class Intake:
     """Reads the media of one request."""
 
     def __init__(
-        self, cache: MediaCache, config: ClusterConfig, card: Card, options: dict[str, Any], tenant: bytes
+        self, cache: MediaCache, config: ClusterConfig, card: Card, options: dict[str, Any], tenant: bytes, hold: Hold
     ) -> None:
         self._cache, self._limits, self._card, self._options, self._tenant = cache, config.media, card, options, tenant
         self._bytes_left = config.limits.request_bytes
+        self._hold = hold
         self._rows = 0
         self._slots = asyncio.Semaphore(FILES_AT_ONCE)
 
@@ -50,14 +52,18 @@ class Intake:
 
     async def items(self, media: pb.Media, modality: Modality, field: str, in_clips: bool = False) -> list[Item]:
         try:
-            data = media.data
-            if media.HasField("url"):
-                data = await fetch(media.url, self._limits, self._bytes_left)
-                self._bytes_left -= len(data)
-            job = Job(str(self._card.folder), modality, data, self._options, self._tenant, in_clips)
-            return await self._cache.items(job)
+            with Hold(self._hold.budget) as download:
+                data = media.data
+                if media.HasField("url"):
+                    data = await fetch(media.url, self._limits, self._bytes_left, download.add)
+                    check_size(len(data), self._bytes_left)  # The request's other URLs were fetched meanwhile.
+                    self._bytes_left -= len(data)
+                job = Job(str(self._card.folder), modality, data, self._options, self._tenant, in_clips)
+                items = await self._cache.items(job)
         except InputError as error:
             raise InputError(f"{field}: {error}") from None
+        self._hold.share(items[0].digest, size_of(items))
+        return items
 
     async def _item(self, part: pb.Part, field: str) -> Item:
         modality: Any = part.WhichOneof("content")

@@ -9,6 +9,8 @@ from grpc_reflection.v1alpha import reflection
 
 from shardline.cluster.config import RequestLimits, ServerSettings
 from shardline.cluster.gateway.access import server_credentials
+from shardline.cluster.gateway.budget import Budget
+from shardline.cluster.gateway.uploads import Uploads
 from shardline.models.errors import SetupError
 from shardline.protos import admin_pb2, inference_pb2
 
@@ -16,21 +18,29 @@ INFERENCE = inference_pb2.DESCRIPTOR.services_by_name["Inference"].full_name
 ADMIN = admin_pb2.DESCRIPTOR.services_by_name["Admin"].full_name
 LIVENESS = "liveness"
 """A health service that is SERVING for as long as the process answers."""
+WINDOW_BYTES = 4 * 2**20
 
 
 class Listener:
     def __init__(self, settings: ServerSettings, limits: RequestLimits) -> None:
+        self.budget = Budget(limits.held_bytes)
+        self._uploads = Uploads(self.budget, limits.request_bytes)
         self.server = grpc.aio.server(
+            interceptors=[self._uploads],
             options=[
                 ("grpc.max_receive_message_length", limits.request_bytes),
                 ("grpc.max_send_message_length", -1),
                 ("grpc.so_reuseport", 0),  # Otherwise a second server on the port would silently take half the calls.
+                # Left to tune itself, the window grows until whole messages arrive before their calls are seen.
+                ("grpc.http2.bdp_probe", 0),
+                ("grpc.http2.lookahead_bytes", WINDOW_BYTES),
+                ("grpc.http2.max_frame_size", WINDOW_BYTES),
                 ("grpc.keepalive_permit_without_calls", 1),
                 ("grpc.http2.min_ping_interval_without_data_ms", 1000),
                 ("grpc.http2.max_ping_strikes", 0),
                 ("grpc.server.max_pending_requests", 2**16),  # By default a burst of over 1,000 calls is shed.
                 ("grpc.server.max_pending_requests_hard_limit", 2**17),
-            ]
+            ],
         )
         self.address = f"{bracketed(settings.host)}:{self._bind(settings)}"
         self._health = health.aio.HealthServicer()
@@ -43,6 +53,7 @@ class Listener:
 
     async def start(self, answering: set[str]) -> None:
         await self._announce(answering)
+        self._uploads.note_idle_memory()
         await self.server.start()
 
     def announce(self, answering: set[str]) -> None:

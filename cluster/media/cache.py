@@ -16,7 +16,7 @@ class MediaCache:
         """By checkpoint folder, as are the misses."""
         self.misses: Counter[str] = Counter()
         self._pool = pool
-        self._items: LRUCache[bytes, list[Item]] = LRUCache(most_bytes, _size)
+        self._items: LRUCache[bytes, list[Item]] = LRUCache(most_bytes, size_of)
         self._decoding: dict[bytes, asyncio.Task[list[Item]]] = {}
         self._waiters: Counter[bytes] = Counter()
 
@@ -43,10 +43,10 @@ class MediaCache:
         items = await self._pool.run(job)
         for index, item in enumerate(items):
             item.digest = digest + index.to_bytes(4, "big")
-        if _size(items) <= self._items.maxsize:
+        if size_of(items) <= self._items.maxsize:
             self._items[digest] = items
         return items
 
 
-def _size(items: list[Item]) -> int:
+def size_of(items: list[Item]) -> int:
     return sum(len(item.text) + sum(piece.size for piece in item.pieces) for item in items)

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import binascii
 import string
+from collections.abc import Callable
 from urllib.parse import quote, unquote_to_bytes
 
 import aiohttp
@@ -16,12 +17,13 @@ REDIRECTS = (301, 302, 303, 307, 308)
 FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 
-async def fetch(url: str, limits: MediaLimits, most_bytes: int) -> bytes:
+async def fetch(url: str, limits: MediaLimits, most_bytes: int, on_chunk: Callable[[int], None]) -> bytes:
+    """`on_chunk` hears the size of each part of a download, and may end it by raising."""
     if url[:5].lower() == "data:":
         return await asyncio.to_thread(embedded, url, most_bytes)
     try:
         async with asyncio.timeout(limits.url_seconds):
-            return await download(parsed(url), limits, most_bytes)
+            return await download(parsed(url), limits, most_bytes, on_chunk)
     except InputError:
         raise
     except TimeoutError:
@@ -51,7 +53,7 @@ def embedded(url: str, most_bytes: int) -> bytes:
     return data
 
 
-async def download(url: URL, limits: MediaLimits, most_bytes: int) -> bytes:
+async def download(url: URL, limits: MediaLimits, most_bytes: int, on_chunk: Callable[[int], None]) -> bytes:
     async with aiohttp.ClientSession(
         trust_env=False,
         cookie_jar=aiohttp.DummyCookieJar(),
@@ -64,7 +66,7 @@ async def download(url: URL, limits: MediaLimits, most_bytes: int) -> bytes:
             check_allowed(url, limits, "The URL's redirect" if hop else "The URL")
             async with session.get(url, allow_redirects=False) as response:
                 if response.status not in REDIRECTS or "Location" not in response.headers:
-                    return await body_of(response, most_bytes)
+                    return await body_of(response, most_bytes, on_chunk)
                 url = url.join(parsed(response.headers["Location"]))
     raise InputError(f"The URL redirects more than the limit of {limits.url_redirects} times.")
 
@@ -85,7 +87,7 @@ def check_allowed(url: URL, limits: MediaLimits, subject: str) -> None:
         raise InputError(f"{subject} names a host or port that this server may not fetch from.")
 
 
-async def body_of(response: aiohttp.ClientResponse, most_bytes: int) -> bytes:
+async def body_of(response: aiohttp.ClientResponse, most_bytes: int, on_chunk: Callable[[int], None]) -> bytes:
     if response.status != 200:
         raise InputError(f"The URL's host answered with HTTP status {response.status}.")
     check_size(response.content_length or 0, most_bytes)
@@ -93,6 +95,7 @@ async def body_of(response: aiohttp.ClientResponse, most_bytes: int) -> bytes:
     async for chunk in response.content.iter_any():
         body += chunk
         check_size(len(body), most_bytes)
+        on_chunk(len(chunk))
     return bytes(body)
 
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import grpc
 
 from shardline.cluster.gateway.access import Access
+from shardline.cluster.gateway.budget import Hold
 from shardline.cluster.gateway.calls import REQUEST_ID, Context, call, logged, new_request_id, write
 from shardline.cluster.gateway.errors import Refusal, quoted
 from shardline.cluster.gateway.gateway import Deltas, Gateway, whole
@@ -108,24 +109,27 @@ class KServeService:
 
     async def _answer(self, request: kserve.ModelInferRequest, tenant: bytes, send: Send) -> None:
         """One request of a stream. Its failure is a message, and the others go on."""
-        request_id = new_request_id()
+        request_id, heading = new_request_id(), kserve.ModelInferRequest(model_name=request.model_name, id=request.id)
 
         def message(is_final: bool, error: str = "") -> kserve.ModelStreamInferResponse:
-            response = _response(request, is_final)
+            response = _response(heading, is_final)
             response.parameters[REQUEST_ID].string_param = request_id
             return kserve.ModelStreamInferResponse(error_message=error, infer_response=response)
 
-        try:
-            with logged(request_id, "ModelStreamInfer.request"):
-                inference = await self._read(request)
-                deltas = self._gateway.generate(inference.request, tenant)
-                async with aclosing(deltas if inference.streams else _in_one(deltas)) as answers:
-                    async for answer in answers:
-                        response = message(is_final=bool(answer.finish_reason))
-                        inference.fill(response.infer_response, answer)
-                        await send(response)
-        except Refusal as refusal:
-            await send(message(is_final=True, error=str(refusal)))
+        with Hold(self._gateway.budget) as hold:
+            try:
+                with logged(request_id, "ModelStreamInfer.request"):
+                    hold.add(request.ByteSize())
+                    inference = await self._read(request)
+                    deltas = self._gateway.generate(inference.request, tenant)
+                    async with aclosing(deltas if inference.streams else _in_one(deltas)) as answers:
+                        async for answer in answers:
+                            response = message(is_final=bool(answer.finish_reason))
+                            inference.fill(response.infer_response, answer)
+                            await send(response)
+            except Refusal as refusal:
+                del request  # It may be outside the budget, and the client may be slow to take the refusal.
+                await send(message(is_final=True, error=str(refusal)))
 
     async def _read(self, request: kserve.ModelInferRequest) -> Inference:
         _check_version(request.model_version)

@@ -14,6 +14,7 @@ from aiohttp.typedefs import Handler
 from grpc import StatusCode
 
 from shardline.cluster.gateway.access import Access
+from shardline.cluster.gateway.budget import Hold
 from shardline.cluster.gateway.calls import REQUEST_ID, logged, new_request_id
 from shardline.cluster.gateway.errors import Refusal, quoted
 from shardline.cluster.gateway.gateway import Gateway, whole
@@ -36,6 +37,7 @@ HTTP_STATUS = {
     StatusCode.RESOURCE_EXHAUSTED: 429,
     StatusCode.UNAVAILABLE: 503,
 }
+ERROR_TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 IMPOSSIBLE = -9999.0
 """OpenAI's log-probability in place of minus infinity, which JSON lacks."""
 
@@ -43,9 +45,18 @@ IMPOSSIBLE = -9999.0
 class Exchange:
     """One request and its response."""
 
-    def __init__(self, request: web.Request) -> None:
-        self.request, self.id, self.tenant = request, new_request_id(), b""
+    def __init__(self, request: web.Request, hold: Hold) -> None:
+        self.request, self.hold, self.id, self.tenant = request, hold, new_request_id(), b""
         self.events: web.StreamResponse | None = None
+
+    async def body(self) -> bytes:
+        chunks, size = [], 0
+        async for chunk in self.request.content.iter_any():
+            if (size := size + len(chunk)) > self.request.client_max_size:
+                raise web.HTTPRequestEntityTooLarge(self.request.client_max_size, size)
+            self.hold.add(len(chunk))
+            chunks.append(chunk)
+        return b"".join(chunks)
 
     async def send(self, *events: Json | str) -> web.StreamResponse:
         """The headers wait for the first event, so that a refusal until then has its own status."""
@@ -82,9 +93,9 @@ class OpenAiApi:
 
     def _handler(self, path: str, endpoint: Endpoint) -> Handler:
         async def handle(request: web.Request) -> web.StreamResponse:
-            exchange = Exchange(request)
+            exchange = Exchange(request, Hold(self._gateway.budget))
             try:
-                with logged(exchange.id, path):
+                with logged(exchange.id, path), exchange.hold:
                     exchange.tenant = self._access.tenant(request.headers.get("Authorization", ""))
                     try:
                         response = await endpoint(exchange)
@@ -95,13 +106,7 @@ class OpenAiApi:
                         raise InputError("The request's body is malformed or cut short.") from None
             except Refusal as refusal:
                 status = HTTP_STATUS.get(refusal.code, 500)
-                kind = (
-                    "server_error"
-                    if status >= 500
-                    else "rate_limit_error"
-                    if status == 429
-                    else "invalid_request_error"
-                )
+                kind = ERROR_TYPES.get(status, "invalid_request_error")
                 error = {"message": str(refusal), "type": kind, "param": None, "code": refusal.code.name.lower()}
                 if exchange.events is not None:
                     return await exchange.send({"error": error})
@@ -113,7 +118,7 @@ class OpenAiApi:
         return handle
 
     async def _chat(self, exchange: Exchange) -> web.StreamResponse:
-        request, streams, wants_usage = await self._readers.read(read_chat, await exchange.request.read())
+        request, streams, wants_usage = await self._readers.read(read_chat, await exchange.body())
         model = request.model or self._gateway.directory.find("").name
         head = {"id": f"chatcmpl-{exchange.id}", "created": int(time.time()), "model": model}
         deltas = self._gateway.generate(request, exchange.tenant)
@@ -132,12 +137,15 @@ class OpenAiApi:
         return await exchange.send(*usage, "[DONE]")
 
     async def _speech(self, exchange: Exchange, target_language: str) -> web.Response:
+        declared = min(exchange.request.content_length or 0, exchange.request.client_max_size)
+        exchange.hold.add(declared)
         try:
             form: Json = dict(await exchange.request.post())
         except (ValueError, LookupError, AssertionError, RuntimeError):  # aiohttp raises each for some malformed form.
             raise InputError("The request's body is not a valid multipart form.") from None
         if not isinstance(file := form.pop("file", None), web.FileField):
             raise InputError("Send the recording as the file named 'file' of a multipart form.")
+        exchange.hold.add(max(0, exchange.request.content.total_bytes - declared))
         speech = Speech.read(form)
         request = pb.TranscribeRequest(
             model=speech.model,

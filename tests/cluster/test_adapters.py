@@ -1,8 +1,10 @@
 """Adapters as an operator and a client see them."""
 
 import os
+import re
 import shutil
 import signal
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -34,7 +36,7 @@ def adapters(tiny, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(tiny, adapters, tmp_path_factory):
-    arguments = tiny("llava"), "--dtype", "float32", "--lora", f"first={adapters[0][0]}"
+    arguments = tiny("llava"), "--http-port", 0, "--dtype", "float32", "--lora", f"first={adapters[0][0]}"
     with Serving(tmp_path_factory.mktemp("server"), *arguments) as serving:
         yield serving
 
@@ -54,6 +56,10 @@ def test_an_adapter_is_added_replaced_and_removed_on_the_same_replica(server, ad
     assert [each.name for each in client.models()] == [before.name, "first"]
     assert client.generate(PROMPT, model="first", **GREEDY).token_ids == first
     assert client.generate(PROMPT, **GREEDY).token_ids not in (first, second)
+    url = re.search(r"HTTP is on (\S+)", server.log.read_text())[1]
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{url}/metrics") as response:
+        counts = re.findall(r'completion_tokens_total{adapter="(.*)",model="(.*)"} (.*)', response.read().decode())
+    assert sorted(counts) == [("", before.name, "12.0"), ("first", before.name, "12.0")]
 
     shutil.copytree(adapters[0][0], tmp_path, dirs_exist_ok=True)
     loaded = shardline("load", tmp_path, "--name", "mine", "--adapter-of", before.name, "--address", server.address)

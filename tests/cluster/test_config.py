@@ -30,6 +30,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline)
         ("models: [{model: a, replica: 2}]", "models.0.replica: unknown key"),
         ("limits: {item: 2}", "limits.item: unknown key"),
         ("limits: {items: -2}", "items must be"),
+        ("limits: {held_bytes: 1000}", "at least twice request_bytes"),
         ("models: [{model: a, tp: two}]", "models.0.tp: Input should be a valid integer"),
         ("models: [{model: a, tp: true}]", "models.0.tp: Input should be a valid integer"),
         ("models: [{model: a, tp: 0}]", "tp must be at least 1"),

@@ -99,8 +99,8 @@ def samples(server):
 
 
 def metric(server, name, **labels):
-    wanted = f"shardline_{name}", {"model": "llava", **labels}
-    return sum(each.value for each in samples(server) if (each.name, each.labels) == wanted)
+    named = [each for each in samples(server) if each.name == f"shardline_{name}"]
+    return sum(each.value for each in named if {"model": "llava", **labels}.items() <= each.labels.items())
 
 
 def test_a_chat_completion_is_the_native_answer(api, expected, server):

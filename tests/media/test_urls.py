@@ -68,7 +68,7 @@ unlisted = pytest.fixture(serving, name="unlisted")
 
 
 def fetched(url, *hosts, **limits):
-    return asyncio.run(fetch(url, MediaLimits(url_hosts=hosts, **limits), 1000))
+    return asyncio.run(fetch(url, MediaLimits(url_hosts=hosts, **limits), 1000, lambda size: None))
 
 
 def assert_refused(cause, url, *hosts, **limits):

@@ -1,0 +1,180 @@
+"""The bytes that a gateway holds, by every protocol, with a stand-in for the replica."""
+
+import asyncio
+import io
+import os
+from contextlib import AsyncExitStack, asynccontextmanager, closing
+from types import SimpleNamespace
+
+import aiohttp
+import grpc
+import numpy as np
+import pytest
+from aiohttp import web
+from grpc import StatusCode
+
+from shardline import AsyncClient, ShardlineError
+from shardline.cluster.config import ClusterConfig, ModelSpec, RequestLimits, ServerSettings
+from shardline.cluster.control.messages import Routing
+from shardline.cluster.gateway.access import Access
+from shardline.cluster.gateway.budget import Budget, Hold
+from shardline.cluster.gateway.directory import Directory
+from shardline.cluster.gateway.errors import Refusal
+from shardline.cluster.gateway.gateway import Gateway
+from shardline.cluster.gateway.listener import Listener
+from shardline.cluster.gateway.services import InferenceService
+from shardline.cluster.media.cache import MediaCache
+from shardline.cluster.media.limits import MediaLimits
+from shardline.cluster.media.worker import process
+from shardline.cluster.protocols.http import HttpListener
+from shardline.cluster.protocols.kserve import SERVICE, KServeService
+from shardline.cluster.protocols.openai import OpenAiApi
+from shardline.cluster.protocols.readers import Readers
+from shardline.protos import inference_pb2 as pb
+from shardline.protos import inference_pb2_grpc
+from shardline.protos import kserve_pb2 as kserve
+from tests.support.conversations import picture
+from tests.support.media_files import data_url, image_file
+from tests.support.stand_in import StandIn
+
+LIMITS = RequestLimits(request_bytes=2**20, held_bytes=2**21)
+PNG = image_file(picture(0))
+LARGE = PNG + bytes(600_000)
+"""Two fit, and a third would leave less room than it takes."""
+
+
+@asynccontextmanager
+async def gateway(folder, hosts=(), decode=process):
+    config, settings = ClusterConfig(limits=LIMITS, media=MediaLimits(url_hosts=hosts)), ServerSettings(port=0)
+    directory, replica = Directory(), await StandIn(step_seconds=0.02).start()
+    directory.update({"m": Routing(ModelSpec(model=str(folder), name="m"), {"only": replica.endpoint})})
+    listener, http, access = Listener(settings, LIMITS), HttpListener(settings, 0, LIMITS), Access(settings)
+    pool = SimpleNamespace(run=lambda job: asyncio.to_thread(decode, job, config))
+    core = Gateway(directory, MediaCache(pool, 2**30), config, listener.budget)
+    inference_pb2_grpc.add_InferenceServicer_to_server(InferenceService(core, access), listener.server)
+    KServeService(core, access, lambda: True).add_to(listener.server)
+    async with AsyncExitStack() as stack:
+        await http.start(lambda: True, None, OpenAiApi(core, access, stack.enter_context(closing(Readers()))).routes())
+        await listener.start(set())
+        stack.push_async_callback(listener.server.stop, 0)
+        stack.push_async_callback(http.stop)
+        yield SimpleNamespace(
+            address=listener.address,
+            budget=listener.budget,
+            client=await stack.enter_async_context(AsyncClient(listener.address)),
+            channel=await stack.enter_async_context(grpc.aio.insecure_channel(listener.address)),
+            session=await stack.enter_async_context(aiohttp.ClientSession(http.url)),
+        )
+        async with asyncio.timeout(20):
+            while listener.budget.free != LIMITS.held_bytes:
+                await asyncio.sleep(0.01)
+
+
+async def running(stack, client, image):
+    stream = client.stream("Hi", images=image, max_tokens=2000)
+    stack.push_async_callback(stream.aclose)
+    await anext(stream)
+
+
+async def is_refused(call):
+    with pytest.raises(ShardlineError, match="held_bytes") as refusal:
+        await call
+    return refusal.value.code == StatusCode.RESOURCE_EXHAUSTED
+
+
+def chat(image):
+    part = {"type": "image_url", "image_url": {"url": data_url(image)}}
+    return {"messages": [{"role": "user", "content": [part]}], "max_tokens": 1}
+
+
+def tensors(image):
+    strings = {"text_input": b"Hi", "image": data_url(image).partition(",")[2].encode()}
+    inputs = [{"name": name, "datatype": "BYTES", "contents": {"bytes_contents": [v]}} for name, v in strings.items()]
+    return kserve.ModelInferRequest(inputs=inputs, parameters={"max_tokens": {"int64_param": 1}}).SerializeToString()
+
+
+def test_a_full_gateway_refuses_large_requests_and_answers_small_ones(tiny):
+    async def scenario():
+        async def download(_):
+            return web.Response(body=LARGE)
+
+        await (files := web.ServerRunner(web.Server(download))).setup()
+        await web.TCPSite(files, "127.0.0.1", 0).start()
+        host = f"127.0.0.1:{files.addresses[0][1]}"
+        async with gateway(tiny("llava"), (host,)) as front:
+            client, post = front.client, front.session.post
+            infer = front.channel.unary_unary(f"/{SERVICE}/ModelInfer")
+            stream = front.channel.stream_stream(
+                f"/{SERVICE}/ModelStreamInfer", None, kserve.ModelStreamInferResponse.FromString
+            )
+            async with AsyncExitStack() as stack:
+                for _ in range(2):
+                    await running(stack, client, LARGE)
+                assert await is_refused(client.generate("Hi", images=LARGE))
+                assert await is_refused(client.generate("Hi", images=f"http://{host}/large"))
+                assert await is_refused(client.transcribe(LARGE))
+                assert (await post("/v1/chat/completions", json=chat(LARGE))).status == 429
+                assert (await post("/v1/audio/transcriptions", data={"file": io.BytesIO(LARGE)})).status == 429
+                assert await infer(tensors(LARGE)).code() == StatusCode.RESOURCE_EXHAUSTED
+                large, small = [each.error_message async for each in stream(map(tensors, [LARGE, PNG]))]
+                assert ("held_bytes" in large, small) == (True, "")
+
+                assert (await client.generate("Hi", images=PNG, max_tokens=1)).token_ids
+                assert (await post("/v1/chat/completions", json=chat(PNG))).status == 200
+                assert await infer(tensors(PNG)).code() == StatusCode.OK
+            while front.budget.free != LIMITS.held_bytes:
+                await asyncio.sleep(0.01)
+            assert (await client.generate("Hi", images=f"http://{host}/large", max_tokens=1)).token_ids
+            assert (await post("/v1/chat/completions", json=chat(LARGE))).status == 200
+            with pytest.raises(ShardlineError, match="larger than max") as refusal:
+                await client.generate("Hi", images=LARGE * 2)
+            assert refusal.value.code == StatusCode.RESOURCE_EXHAUSTED
+        await files.cleanup()
+
+    asyncio.run(scenario())
+
+
+def test_processed_media_counts_once_for_each_file(tiny):
+    def swollen(job, config):
+        (item,) = process(job, config)
+        item.pieces[0].arrays["more"] = np.zeros(len(LARGE), np.uint8)
+        return [item]
+
+    async def scenario():
+        async with gateway(tiny("llava"), decode=swollen) as front, AsyncExitStack() as stack:
+            for seed in (0, 0, 0, 1, 1):
+                await running(stack, front.client, picture(seed))
+            assert await is_refused(front.client.generate("Hi", images=picture(2)))
+
+    asyncio.run(scenario())
+
+
+def test_messages_that_are_still_arriving_are_refused_once_memory_has_grown(tiny):
+    async def scenario():
+        async with gateway(tiny("llava")) as front:
+            generate = front.channel.stream_unary("/shardline.v1.Inference/Generate")
+            slow = [generate() for _ in range(5)]
+            ballast = os.urandom(64 * 2**20)
+            ends = asyncio.as_completed([each.code() for each in slow], timeout=20)
+            assert [await next(ends) for _ in range(3)] == [StatusCode.RESOURCE_EXHAUSTED] * 3
+            assert (await front.client.generate("Hi", max_tokens=1)).token_ids
+            del ballast
+            request = pb.GenerateRequest(messages=[{"role": "user", "parts": [{"text": "Hi"}]}])
+            request.sampling.max_tokens = 1
+            kept = [each for each in slow if not each.done()]
+            for each in kept:
+                await each.write(request.SerializeToString())
+            assert [await each.code() for each in kept] == [StatusCode.OK] * 2
+
+    asyncio.run(scenario())
+
+
+def test_a_hold_leaves_as_much_free_as_it_has():
+    budget = Budget(100)
+    with Hold(budget) as first, Hold(budget) as second:
+        first.add(50)
+        with pytest.raises(Refusal):
+            first.add(1)
+        second.add(25)
+        assert budget.free == 25
+    assert budget.free == 100
