@@ -1,17 +1,18 @@
 """Finds the family of a checkpoint. This is the only place that names one."""
 
 import importlib
-import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import transformers
+from huggingface_hub.errors import StrictDataclassError
 
 from shardline.models.contract.model import Model
 from shardline.models.contract.prompter import Prompter
 from shardline.models.errors import SetupError
+from shardline.models.loading.json_files import read_json
 
 # A config's model_type, and the module in `families` that serves it.
 MODULES = {
@@ -43,15 +44,15 @@ class Family:
 
 def identify(folder: Path) -> tuple[Family, Any]:
     """The family and the config of the checkpoint in a folder."""
-    try:
-        raw = json.loads((folder / "config.json").read_bytes())
-    except (OSError, ValueError) as error:
-        raise SetupError(f"{folder} has no readable config.json: {error}.") from None
-    model_type = raw.get("model_type")
+    raw = read_json(folder, "config.json")
+    model_type = str(raw.get("model_type"))
     if model_type not in MODULES:
         raise SetupError(f"The model type {model_type!r} is not one that Shardline serves: {', '.join(MODULES)}.")
     family: Family = importlib.import_module(f"shardline.models.families.{MODULES[model_type]}").FAMILY
-    return family, family.read_config(raw)
+    try:
+        return family, family.read_config(raw)
+    except (AttributeError, KeyError, TypeError, ValueError, StrictDataclassError) as error:
+        raise SetupError(f"The config.json in {folder} is malformed: {' '.join(str(error).split())}") from None
 
 
 def load_prompter(folder: Path) -> Prompter:
@@ -59,5 +60,5 @@ def load_prompter(folder: Path) -> Prompter:
     try:
         return family.prompter(folder, config)
     except (OSError, ValueError) as error:
-        cause = str(error).splitlines()[0]
+        cause = str(error).strip().partition("\n")[0]
         raise SetupError(f"The tokenizer or processor in {folder} could not be loaded: {cause}") from None

@@ -31,6 +31,11 @@ class Grid(NamedTuple):
     columns: int
 
 
+def cell_side(vision: Any) -> int:
+    """The side of the square that becomes one embedding, in pixels."""
+    return vision.patch_size * vision.spatial_merge_size
+
+
 def fit_cells(
     height: int, width: int, side: int, least_pixels: int, most_pixels: int, frames: int = 1
 ) -> tuple[int, int]:

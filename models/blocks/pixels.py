@@ -22,9 +22,9 @@ def pixel_piece(pixels: Tensor, processor: Any, rows: int, cost: int, modality: 
     return Piece(modality, {"pixels": pixels.to(torch.uint8).numpy(), "statistics": statistics}, rows, cost)
 
 
-def blank_piece(shape: tuple[int, ...], rows: int, cost: int) -> Piece:
+def blank_piece(shape: tuple[int, ...], rows: int, cost: int, modality: Modality = "image") -> Piece:
     arrays: dict[str, NDArray[Any]] = {"pixels": np.zeros(shape, np.uint8), "statistics": np.ones((2, 3), np.float32)}
-    return Piece("image", arrays, rows, cost)
+    return Piece(modality, arrays, rows, cost)
 
 
 def normalised(pieces: Sequence[Piece], like: Tensor) -> Tensor:

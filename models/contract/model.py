@@ -87,17 +87,22 @@ class Model(nn.Module, ABC):
 
     def __init__(self, config: Any, placement: Placement) -> None:
         super().__init__()
-        self.placement = placement
+        self.config, self.placement = config, placement
         self.encodes = placement.is_first
         """Whether this stage reads `Batch.media`, and so holds the towers."""
         self.tied: dict[str, str] = {}
         """Tensors that a checkpoint may leave out, each with the one that stands in for it."""
+        self.unread: tuple[str, ...] = ()
+        """How the tensors that this config never uses begin, once renamed."""
 
     def rename(self, name: str) -> str | None:
         for pattern, replacement in self.renames.items():
             if match := re.match(pattern, name):
-                return None if replacement is None else match.expand(replacement) + name[match.end() :]
-        return name
+                if replacement is None:
+                    return None
+                name = match.expand(replacement) + name[match.end() :]
+                break
+        return None if name.startswith(self.unread) else name
 
     @abstractmethod
     def largest_pieces(self) -> list[Piece]:

@@ -54,7 +54,7 @@ class Template:
             text: str = self._tokenizer.apply_chat_template(
                 conversation, chat_template=self._source, add_generation_prompt=True, tokenize=False, **variables
             )
-        except jinja2.TemplateError as error:
+        except (jinja2.TemplateError, TypeError) as error:
             raise InputError(f"This model's chat template refuses the messages: {error}") from None
         return text
 

@@ -1,6 +1,5 @@
 """LLaVA 1.5: a CLIP tower, a two-layer projector and a Llama decoder."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -60,17 +59,13 @@ class Llava(DecoderModel):
         super().__init__(config, placement)
         vision, group, width = config.vision_config, placement.tower_group, self.media_width
         self.rows, self.side = image_rows(config), vision.image_size
-        self.depth = depth_of(vision, config.vision_feature_layer)
+        depth = depth_of(vision, config.vision_feature_layer)
+        self.unread = tuple(f"tower.layers.{index}." for index in range(depth, vision.num_hidden_layers))
         if self.encodes:
-            self.tower = VisionTower(group, vision, self.depth, clip=True)
+            self.tower = VisionTower(group, vision, depth, clip=True)
             self.projector = MLP(
                 group, vision.hidden_size, width, config.projector_hidden_act, width, config.multimodal_projector_bias
             )
-
-    def rename(self, name: str) -> str | None:
-        renamed = super().rename(name)
-        layer = re.match(r"tower\.layers\.(\d+)", renamed or "")
-        return None if layer and int(layer[1]) >= self.depth else renamed
 
     def largest_pieces(self) -> list[Piece]:
         return [blank_piece((3, self.side, self.side), self.rows, self.rows)]

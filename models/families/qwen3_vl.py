@@ -14,12 +14,14 @@ from transformers.image_utils import SizeDict
 from transformers.video_utils import VideoMetadata
 
 from shardline.models import kernels
+from shardline.models.blocks.convolution import StridedConvolution
 from shardline.models.blocks.decoder import Attention, DecoderModel, PreNormLayer, RMSNorm, heads_of
 from shardline.models.blocks.experts import Mixture, StackedExperts, route
 from shardline.models.blocks.grid_vit import (
     Grid,
     GridLayer,
     GridRotary,
+    cell_side,
     cut_patches,
     fit_cells,
     grid_positions,
@@ -34,18 +36,13 @@ from shardline.models.contract.prompter import Decoded, Options, Prompter, Timel
 from shardline.models.errors import SetupError
 from shardline.models.kernels.layout import Paging, Rotation
 from shardline.models.parallel.group import Group
-from shardline.models.parallel.layers import Cut, Linear, Sharded
+from shardline.models.parallel.layers import Cut, Sharded
 from shardline.models.parallel.split import Heads
 from shardline.models.registry import Family
 
 TOWER_EPS = 1e-6
 MOST_CELLS = 16384
 """The published limit on an image's embeddings. Memory is sized for it, so it binds any checkpoint's settings."""
-
-
-def cell_side(config: Any) -> int:
-    """The side of the square that becomes one embedding, in pixels."""
-    return config.vision_config.patch_size * config.vision_config.spatial_merge_size
 
 
 def most_cells(config: Any) -> int:
@@ -83,7 +80,7 @@ class Qwen3VLPrompter(Prompter):
 
     def _video(self, video: Video, options: Options) -> Item:
         count, height, width, _ = video.frames.shape
-        depth, side = self.config.vision_config.temporal_patch_size, cell_side(self.config)
+        depth, side = self.config.vision_config.temporal_patch_size, cell_side(self.config.vision_config)
         # The last frame repeats to fill its pair.
         pairs = np.arange(count + -count % depth).clip(max=count - 1).reshape(-1, depth)
         settings = self.processor.video_processor
@@ -100,12 +97,12 @@ class Qwen3VLPrompter(Prompter):
 
     def _fit(self, height: int, width: int, frames: int, areas: Any, options: Options) -> tuple[int, int]:
         """Despite their names, the checkpoint's two limits are areas, and a video's frames share them."""
-        side = cell_side(self.config)
+        side = cell_side(self.config.vision_config)
         each = min(options.get("max_pixels", areas["longest_edge"]), most_cells(self.config) * side**2)
         return fit_cells(height, width, side, areas["shortest_edge"], min(areas["longest_edge"], frames * each), frames)
 
     def _piece(self, modality: Modality, frames: Any, rows: int, columns: int) -> Piece:
-        settings, side = getattr(self.processor, f"{modality}_processor"), cell_side(self.config)
+        settings, side = getattr(self.processor, f"{modality}_processor"), cell_side(self.config.vision_config)
         pixels, size = torch.from_numpy(frames).permute(0, 3, 1, 2), SizeDict(height=rows * side, width=columns * side)
         # The family's own `resize` would choose the size again, and refuse a sliver.
         pixels = BaseVideoProcessor.resize(self.processor.video_processor, pixels, size, resample=settings.resample)
@@ -114,17 +111,6 @@ class Qwen3VLPrompter(Prompter):
 
     def _fenced(self, text: str) -> str:
         return f"{self.processor.vision_start_token}{text}{self.processor.vision_end_token}"
-
-
-class TubeEmbedding(Linear):
-    """A convolution whose stride is its kernel, over a patch of each frame of a pair."""
-
-    def __init__(self, vision: Any) -> None:
-        super().__init__(3 * vision.temporal_patch_size * vision.patch_size**2, vision.hidden_size, bias=True)
-        self.stored = vision.hidden_size, 3, vision.temporal_patch_size, vision.patch_size, vision.patch_size
-
-    def cuts(self, path: str, parameter: str) -> list[Cut]:
-        return [Cut(f"{path}.weight", self.stored)] if parameter == "weight" else super().cuts(path, parameter)
 
 
 class Merger(MLP):
@@ -144,7 +130,7 @@ class Tower(nn.Module):
     def __init__(self, group: Group, vision: Any) -> None:
         super().__init__()
         self.patch, self.merge, self.depth = vision.patch_size, vision.spatial_merge_size, vision.temporal_patch_size
-        self.patch_embed = TubeEmbedding(vision)
+        self.patch_embed = StridedConvolution(3, vision.hidden_size, (self.depth, self.patch, self.patch), bias=True)
         self.pos_embed = nn.Parameter(torch.empty(vision.num_position_embeddings, vision.hidden_size))
         self.rotary = GridRotary(vision)
         sizes = vision.hidden_size, vision.intermediate_size, vision.num_heads
@@ -249,7 +235,6 @@ class Qwen3VL(DecoderModel):
 
     def __init__(self, config: Any, placement: Placement) -> None:
         super().__init__(config, placement)
-        self.config = config
         taps = len(config.vision_config.deepstack_visual_indexes)
         if not placement.is_first and (start := placement.layers(config.text_config.num_hidden_layers).start) < taps:
             raise SetupError(
@@ -272,12 +257,12 @@ class Qwen3VL(DecoderModel):
         return Layer(group, text, index)
 
     def largest_pieces(self) -> list[Piece]:
-        vision, side, cells = self.config.vision_config, cell_side(self.config), most_cells(self.config)
-        image, pair = (
-            blank_piece((frames, 3, side, cells * side), cells, cells * vision.spatial_merge_size**2)
-            for frames in (1, vision.temporal_patch_size)
-        )
-        return [image, replace(pair, modality="video")]
+        vision, cells = self.config.vision_config, most_cells(self.config)
+        side, patches = cell_side(vision), cells * vision.spatial_merge_size**2
+        return [
+            blank_piece((1, 3, side, cells * side), cells, patches),
+            blank_piece((vision.temporal_patch_size, 3, side, cells * side), cells, patches, "video"),
+        ]
 
     def encode(self, pieces: Sequence[Piece]) -> Tensor:
         return self.tower(pieces)

@@ -99,7 +99,6 @@ class SmolVLM(DecoderModel):
     def __init__(self, config: Any, placement: Placement) -> None:
         super().__init__(config, placement)
         vision, group = config.vision_config, placement.tower_group
-        self.config = config
         if self.encodes:
             self.tower = VisionTower(group, vision, vision.num_hidden_layers)
             self.tower_norm = nn.LayerNorm(vision.hidden_size, vision.layer_norm_eps)

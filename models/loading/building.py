@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
 
 
 class Derived(nn.Module, ABC):
@@ -18,13 +19,22 @@ class Derived(nn.Module, ABC):
         """Called once, when the whole model is loaded and on its device."""
 
 
+class Uninitialised(TorchFunctionMode):
+    """Leaves tensors without storage unfilled, since PyTorch is slow to pretend to fill them."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__module__", None) == nn.init.__name__ and kwargs["tensor"].is_meta:
+            return kwargs["tensor"]
+        return func(*args, **kwargs or {})
+
+
 @contextmanager
 def building(device: str, dtype: torch.dtype) -> Iterator[None]:
     """Sets the device and the type of new tensors that name neither."""
     before = torch.get_default_dtype()
     torch.set_default_dtype(dtype)
     try:
-        with torch.device(device):
+        with torch.device(device), Uninitialised():
             yield
     finally:
         torch.set_default_dtype(before)

@@ -1,6 +1,5 @@
 """Checkpoints with 8-bit weights: which schemes are read, and how a slice is restored with its scales."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from shardline.models.errors import SetupError
+from shardline.models.loading.json_files import read_json
 from shardline.models.parallel.layers import Cut
 
 EIGHT_BIT = ("F8_E4M3", "I8")
@@ -19,6 +19,7 @@ ACTIVATION_SCALES = tuple(
 )
 FORMATS = ("float-quantized", "int-quantized", "naive-quantized")
 STRATEGIES = ("tensor", "channel", "block")
+MODELOPT_CONFIG = "hf_quant_config.json"
 SUPPORTED = "Shardline reads FP8 and int8 in the compressed-tensors layout, and ModelOpt's FP8"
 
 
@@ -52,10 +53,10 @@ def restore(values: Tensor, scales: Tensor, tile: tuple[int, int], cut: Cut) -> 
 def read_scheme(folder: Path) -> Scheme | None:
     """None if the checkpoint is not quantized. A scheme that cannot be read is refused."""
     try:
-        config = json.loads((folder / "config.json").read_bytes())
+        config = read_json(folder, "config.json")
         found = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
-        if not found and (sidecar := folder / "hf_quant_config.json").exists():
-            found = json.loads(sidecar.read_bytes())
+        if not found and (folder / MODELOPT_CONFIG).exists():
+            found = read_json(folder, MODELOPT_CONFIG)
         if not found:
             return None
         method = found.get("quant_method") or found.get("producer", {}).get("name")

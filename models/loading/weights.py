@@ -1,12 +1,11 @@
 """Where a rank's slices come from: safetensors files, or a random generator."""
 
-import json
 import math
 import zlib
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -14,8 +13,14 @@ from torch import Tensor
 
 from shardline.models.contract.model import Model
 from shardline.models.errors import SetupError
+from shardline.models.loading.json_files import read_json
 from shardline.models.loading.quantized import ACTIVATION_SCALES, EIGHT_BIT, Scheme, restore
 from shardline.models.parallel.layers import Cut
+
+INDEX = "model.safetensors.index.json"
+MAPPED_VALUES = 2**24
+"""A file is mapped afresh once tensors of this many values have been read, so that their pages do not stay resident.
+Mapping it parses its whole header, which is too slow to do for each small tensor."""
 
 
 class Weights(Protocol):
@@ -37,6 +42,8 @@ class Checkpoint:
         """`shapes` is what the whole model reads, on all its stages. The checkpoint must hold exactly that."""
         self._places: dict[str, tuple[Path, str]] = {}
         self._scales: dict[str, tuple[Path, tuple[int, int]]] = {}
+        self._mapped: dict[Path, Any] = {}
+        self._values_read = 0
         entries = {stored: entry for path in _files(folder) for stored, entry in _header(path).items()}
         if scheme:
             entries = self._set_scales_aside(entries, scheme)
@@ -69,8 +76,7 @@ class Checkpoint:
         if stored not in self._scales:
             return values
         path, tile = self._scales[stored]
-        with safe_open(path, "pt") as file:
-            return restore(values, file.get_tensor(f"{stored}_scale"), tile, cut)
+        return restore(values, self._file(path).get_tensor(f"{stored}_scale"), tile, cut)
 
     def _set_scales_aside(self, entries: dict[str, Entry], scheme: Scheme) -> dict[str, Entry]:
         """Note each 8-bit weight's scales, and return the entries that are not scales."""
@@ -82,11 +88,17 @@ class Checkpoint:
 
     def _slice(self, cut: Cut) -> Tensor:
         path, stored = self._places[cut.name]
-        # The file is mapped afresh for each tensor, so that pages already read do not stay resident.
-        with safe_open(path, "pt") as file:
-            if cut.held is None:
-                return file.get_tensor(stored)
-            return file.get_slice(stored)[(slice(None),) * cut.dim + (slice(cut.held.start, cut.held.stop),)]
+        if self._values_read > MAPPED_VALUES:
+            self._mapped, self._values_read = {}, 0
+        self._values_read += math.prod(cut.shape)
+        if cut.held is None:
+            return self._file(path).get_tensor(stored)
+        return self._file(path).get_slice(stored)[(slice(None),) * cut.dim + (slice(cut.held.start, cut.held.stop),)]
+
+    def _file(self, path: Path) -> Any:
+        if path not in self._mapped:
+            self._mapped[path] = safe_open(path, "pt")
+        return self._mapped[path]
 
 
 class RandomWeights:
@@ -110,8 +122,8 @@ class RandomWeights:
 def _files(folder: Path) -> list[Path]:
     if (single := folder / "model.safetensors").exists():
         return [single]
-    if (index := folder / "model.safetensors.index.json").exists():
-        return [folder / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+    if (folder / INDEX).exists():
+        return [folder / name for name in sorted(set(read_json(folder, INDEX).get("weight_map", {}).values()))]
     raise SetupError(f"{folder} has no model.safetensors or index of them; pickled weights are never loaded.")
 
 

@@ -1,7 +1,6 @@
 """ERNIE's decoder. A token tagged 1 is routed among the vision experts, and any other among the text experts."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -9,11 +8,12 @@ from torch import Tensor, nn
 
 from shardline.models.blocks.decoder import DecoderLayer, DecoderModel
 from shardline.models.blocks.experts import Experts, Mixture, route
+from shardline.models.blocks.grid_vit import cell_side
 from shardline.models.blocks.mlp import GatedMLP
 from shardline.models.blocks.pixels import blank_piece
 from shardline.models.blocks.rotary import Rotary, rotary_frequencies
 from shardline.models.contract.model import Batch, Placement
-from shardline.models.contract.prompt import Piece
+from shardline.models.contract.prompt import Modality, Piece
 from shardline.models.errors import SetupError
 from shardline.models.families.ernie.config import MROPE_SECTION
 from shardline.models.families.ernie.tower import Resampler, Tower
@@ -75,10 +75,9 @@ class Ernie(DecoderModel):
 
     def __init__(self, config: Any, placement: Placement) -> None:
         super().__init__(config, placement)
-        self.vision = config.vision_config
         if self.encodes:
-            self.tower = Tower(placement.tower_group, self.vision)
-            self.tower_resampler = Resampler(placement.tower_group, self.vision, config.text_config)
+            self.tower = Tower(placement.tower_group, config.vision_config)
+            self.tower_resampler = Resampler(placement.tower_group, config.vision_config, config.text_config)
 
     def build_rotary(self, text: Any, heads: Heads) -> Rotary:
         rows, columns, times = section = text.rope_parameters.get("mrope_section", MROPE_SECTION)
@@ -92,12 +91,12 @@ class Ernie(DecoderModel):
 
     def largest_pieces(self) -> list[Piece]:
         """At the published limits of 6177 embeddings an image, and 1196 a frame pair."""
-        return [self._blank(1, 71, 87), replace(self._blank(2, 26, 46), modality="video")]
+        return [self._blank("image", 1, 71, 87), self._blank("video", 2, 26, 46)]
 
-    def _blank(self, frames: int, rows: int, columns: int) -> Piece:
-        merge = self.vision.spatial_merge_size
-        side, cells = self.vision.patch_size * merge, rows * columns
-        return blank_piece((frames, 3, rows * side, columns * side), cells, frames * cells * merge**2)
+    def _blank(self, modality: Modality, frames: int, rows: int, columns: int) -> Piece:
+        side, cells = cell_side(self.config.vision_config), rows * columns
+        patches = frames * cells * self.config.vision_config.spatial_merge_size**2
+        return blank_piece((frames, 3, rows * side, columns * side), cells, patches, modality)
 
     def encode(self, pieces: Sequence[Piece]) -> Tensor:
         return self.tower_resampler(self.tower(pieces), pieces)

@@ -3,7 +3,6 @@
 Baidu's name classes that exist only as remote code, so they are read as data.
 """
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from transformers.tokenization_utils_base import generate_merges
 
 from shardline.models.errors import SetupError
 from shardline.models.families.ernie.config import only
+from shardline.models.loading.json_files import read_json
 
 IMAGE, VIDEO = "<|IMAGE_PLACEHOLDER|>", "<|VIDEO_PLACEHOLDER|>"
 FENCES = ["<|IMAGE_START|>", "<|IMAGE_END|>", "<|VIDEO_START|>", "<|VIDEO_END|>"]
@@ -66,10 +66,9 @@ def _baidu_tokenizer(folder: Path) -> Any:
     """A SentencePiece BPE. transformers' own conversion would make the digits special, and drop them from answers."""
     try:
         pieces = import_protobuf().ModelProto.FromString((folder / "tokenizer.model").read_bytes()).pieces
-        added = json.loads((folder / "added_tokens.json").read_bytes())
-        settings = json.loads((folder / "tokenizer_config.json").read_bytes())
-    except OSError as error:
-        raise SetupError(f"The checkpoint has neither a tokenizer.json nor {Path(error.filename).name}.") from None
+    except FileNotFoundError:
+        raise SetupError("The checkpoint has neither a tokenizer.json nor a tokenizer.model.") from None
+    added, settings = read_json(folder, "added_tokens.json"), read_json(folder, "tokenizer_config.json")
     mergeable = {piece.piece: index for index, piece in enumerate(pieces) if piece.type == piece.NORMAL}
     tokenizer = transformers.LlamaTokenizer(
         vocab={piece.piece: index for index, piece in enumerate(pieces)} | added,

@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers.image_utils import SizeDict
 from transformers.video_utils import VideoMetadata
 
-from shardline.models.blocks.grid_vit import fit_cells, grid_positions
+from shardline.models.blocks.grid_vit import cell_side, fit_cells, grid_positions
 from shardline.models.blocks.pixels import pixel_piece
 from shardline.models.contract.prompt import Item, Message, Modality, Prompt
 from shardline.models.contract.prompter import Decoded, Options, Prompter, Timeline, Video, items_of
@@ -45,7 +45,7 @@ class ErniePrompter(Prompter):
             assert isinstance(media, Image.Image)
             modality, settings = "image", self.processor.image_processor
             stacks = [self._resized(media, settings, options)[None]]
-        rows, columns = (length // self._cell_side for length in stacks[0].shape[2:])
+        rows, columns = (length // cell_side(self.config.vision_config) for length in stacks[0].shape[2:])
         patches = len(stacks[0]) * rows * columns * self.config.vision_config.spatial_merge_size**2
         pieces = [pixel_piece(stack, settings, rows * columns, patches, modality) for stack in stacks]
         shape = len(pieces), rows, columns
@@ -60,15 +60,10 @@ class ErniePrompter(Prompter):
             prompt.tags[np.concatenate([span.positions for span in prompt.spans])] = 1
         return prompt
 
-    @property
-    def _cell_side(self) -> int:
-        """The side of the square that becomes one embedding, in pixels."""
-        return self.config.vision_config.patch_size * self.config.vision_config.spatial_merge_size
-
     def _resized(self, frame: Image.Image, settings: Any, options: Options) -> Tensor:
         # Despite their names, these two are areas.
         least, most = settings.size["shortest_edge"], settings.size["longest_edge"]
-        side, most = self._cell_side, min(options.get("max_pixels", most), most)
+        side, most = cell_side(self.config.vision_config), min(options.get("max_pixels", most), most)
         rows, columns = fit_cells(frame.height, frame.width, side, least, most)
         pixels = torch.from_numpy(np.array(frame)).permute(2, 0, 1)
         size = SizeDict(height=rows * side, width=columns * side)

@@ -1,7 +1,6 @@
 """Gemma 3n's towers and decoder, and how its layers are dealt to a pipeline's stages."""
 
 import math
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -53,7 +52,10 @@ class Gemma3n(Model):
         super().__init__(config, placement)
         text, group = config.text_config, placement.group
         width, heads = text.hidden_size, heads_of(group, text)
-        self.config, self.held, self.owners = config, stage_layers(text, placement), kv_owners(text)
+        self.held, self.owners = stage_layers(text, placement), kv_owners(text)
+        # Published checkpoints hold key and value weights even for the layers that never compute either.
+        borrowers = [index for index, owner in enumerate(self.owners) if owner != index]
+        self.unread = tuple(f"layers.{index}.self_attn.{part}_" for index in borrowers for part in "kv")
         self.owning = sum(self.owners[index] == index for index in self.held)
         self.cache_spec = CacheSpec(self.owning, len(heads.kv), heads.dim)
         self.media_width = width
@@ -82,13 +84,6 @@ class Gemma3n(Model):
             self.lm_head = ColumnLinear(group, width, text.vocab_size, gather=True)
         if config.tie_word_embeddings:
             self.tied["lm_head.weight"] = "embed_tokens.weight"
-
-    def rename(self, name: str) -> str | None:
-        """Published checkpoints hold key and value weights even for the layers that never compute either."""
-        renamed = super().rename(name)
-        layer = re.match(r"layers\.(\d+)\.self_attn\.[kv]_", renamed or "")
-        text = self.config.text_config
-        return None if layer and int(layer[1]) >= text.num_hidden_layers - text.num_kv_shared_layers else renamed
 
     def largest_pieces(self) -> list[Piece]:
         config, audio = self.config, self.config.audio_config

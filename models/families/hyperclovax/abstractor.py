@@ -9,20 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from shardline.models.blocks.convolution import StridedConvolution
 from shardline.models.blocks.mlp import MLP
 from shardline.models.parallel.group import Group
-from shardline.models.parallel.layers import Cut, Linear
 
 STAGE_DEPTH = 3
-
-
-class Pointwise(Linear):
-    """A 1x1 convolution."""
-
-    def cuts(self, path: str, parameter: str) -> list[Cut]:
-        if parameter == "bias":
-            return super().cuts(path, parameter)
-        return [Cut(f"{path}.weight", (*self.weight.shape, 1, 1))]
+POINT = 1, 1
 
 
 class Depthwise(nn.Conv2d):
@@ -47,8 +39,8 @@ class SqueezeExcite(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         inner = round(width / 4)
-        self.fc1 = Pointwise(width, inner, bias=True)
-        self.fc2 = Pointwise(inner, width, bias=True)
+        self.fc1 = StridedConvolution(width, inner, POINT, bias=True)
+        self.fc2 = StridedConvolution(inner, width, POINT, bias=True)
 
     def forward(self, x: Tensor) -> Tensor:
         return x * self.fc2(F.silu(self.fc1(x.mean((1, 2), keepdim=True)))).sigmoid()
@@ -57,10 +49,10 @@ class SqueezeExcite(nn.Module):
 class Block(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.conv1 = Normed(Pointwise(width, width), width)
+        self.conv1 = Normed(StridedConvolution(width, width, POINT), width)
         self.conv2 = Normed(Depthwise(width), width)
         self.se = SqueezeExcite(width)
-        self.conv3 = Normed(Pointwise(width, width), width)
+        self.conv3 = Normed(StridedConvolution(width, width, POINT), width)
 
     def forward(self, x: Tensor) -> Tensor:
         return F.silu(self.conv3(self.se(F.silu(self.conv2(F.silu(self.conv1(x)))))).add_(x))

@@ -33,7 +33,6 @@ class HyperCLOVAX(DecoderModel):
 
     def __init__(self, config: Any, placement: Placement) -> None:
         super().__init__(config, placement)
-        self.config = config
         vision = config.vision_config
         depth = depth_of(vision, config.use_nth_layer)
         self.unread = tuple(f"tower.layers.{index}." for index in range(depth, vision.num_hidden_layers))
@@ -49,10 +48,6 @@ class HyperCLOVAX(DecoderModel):
         if kind == "linear":
             return ColumnLinear(group, width, self.media_width, bias=True, gather=True)
         return MLP(group, width, 2 * width if kind == "inverted_mlp" else width, "gelu", self.media_width)
-
-    def rename(self, name: str) -> str | None:
-        renamed = super().rename(name)
-        return None if renamed and renamed.startswith(self.unread) else renamed
 
     def largest_pieces(self) -> list[Piece]:
         tile = self.config.vision_config.image_size

@@ -4,7 +4,6 @@ A piece is a thumbnail, a frame or a row of tiles, since the prompt reads across
 tile becomes a square of `side` by `side` embeddings, and `picks` lists those of a piece that the prompt keeps.
 """
 
-import json
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -20,8 +19,8 @@ from PIL import Image
 from shardline.models.blocks.pixels import pixel_piece
 from shardline.models.contract.prompt import Indices, Item, Modality, Piece
 from shardline.models.contract.prompter import Decoded, Options, Prompter, Sound, Timeline, Video
-from shardline.models.errors import SetupError
 from shardline.models.families.hyperclovax.config import Size, canvases, patches_across, side_of
+from shardline.models.loading.json_files import read_json
 
 FRAME_RATE = 2.5
 FRAMES_PER_GROUP = 9
@@ -73,10 +72,7 @@ class HyperCLOVAXPrompter(Prompter):
 
     def load_processor(self, folder: Path) -> Any:
         """The checkpoint's own processor is remote code, so only its settings are read."""
-        try:
-            settings = json.loads((folder / "preprocessor_config.json").read_bytes())
-        except (OSError, ValueError) as error:
-            raise SetupError(f"{folder} has no readable preprocessor_config.json: {error}.") from None
+        settings = read_json(folder, "preprocessor_config.json")
         tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
         return SimpleNamespace(**PROCESSOR_DEFAULTS | settings | {"tokenizer": tokenizer, "chat_template": None})
 

@@ -79,7 +79,6 @@ class Mllama(DecoderModel):
 
     def __init__(self, config: Any, placement: Placement) -> None:
         super().__init__(config, placement)
-        self.config = config
         crosses = [isinstance(layer, CrossLayer) for layer in self.layers.values()]
         # No block serves both kinds of attention, so the nth layer of each kind can use the same cache.
         self.cache_indices = [crosses[:index].count(cross) for index, cross in enumerate(crosses)]
