@@ -17,13 +17,12 @@ from shardline.models.adapters.stack import Seating, Term
 from shardline.models.errors import InputError, SetupError
 from shardline.models.parallel.layers import Linear
 from shardline.models.registry import load_prompter
-from shardline.workers.local import local_engine
-from shardline.workers.requests import Request, Sampling
+from shardline.workers.requests import Request
 from shardline.workers.scheduling.seats import Seats
-from shardline.workers.settings import EngineSettings
 from tests.families import SUBJECTS
 from tests.support.adapters import DECODER, adapt, declared, merged_reference
 from tests.support.conversations import build_prompt
+from tests.support.parity import assert_answers, start
 from tests.support.replay import record
 
 pytestmark = pytest.mark.filterwarnings("ignore:The following .*_pattern keys")
@@ -63,44 +62,27 @@ def cases(tiny, tmp_path_factory):
     return of
 
 
-def start(folder, record=None, **settings):
-    return local_engine(EngineSettings(model=str(folder), dtype="float32", cache_tokens=8192, **settings), None, record)
-
-
-def assert_answers(engine, seats, cases):
-    sampling = Sampling(max_tokens=TOKENS, logprobs=0)
-    requests = [Request(index, replace(prompt), sampling) for index, (prompt, _) in enumerate(cases)]
-    assert all(map(seats.take, requests))
-    answers = engine.generate(requests)
-    for (index, outputs), (_, expected) in zip(answers.items(), cases, strict=True):
-        seats.leave(index)
-        assert [output.token for output in outputs] == expected.tokens
-        logprobs = torch.tensor([output.logprobs.chosen for output in outputs])
-        torch.testing.assert_close(logprobs, expected.logits.log_softmax(-1).amax(-1), atol=1e-3, rtol=0)
-    return [outputs[0].cached_tokens for outputs in answers.values()]
-
-
 @pytest.mark.parametrize("family", SUBJECTS)
 @pytest.mark.parametrize("shape", [{}, {"tp": 3, "step_tokens": 29}], ids=["whole", "tp3"])
 def test_a_mixed_batch_equals_the_merged_models(family, shape, tiny, cases):
     (_, base), *adapted = cases(family)[:3]
     assert all((each.logits[0] - base.logits[0]).abs().max() > 0.02 for _, each in adapted), "an adapter does nothing"
     with start(tiny(family), **shape) as engine:
-        assert_answers(engine, Seats(str(tiny(family))), cases(family))
+        assert_answers(engine, cases(family), Seats(str(tiny(family))))
 
 
 @pytest.mark.parametrize("family", ["gemma3n", "mllama"])
 def test_pipelined_and_beside_graphs(family, tiny, cases):
     with start(tiny(family), record, tp=2, pp=2, max_batch=4) as engine:
         seats = Seats(str(tiny(family)))
-        assert_answers(engine, seats, cases(family))
-        assert_answers(engine, seats, cases(family)[:1])
+        assert_answers(engine, cases(family), seats)
+        assert_answers(engine, cases(family)[:1], seats)
 
 
 @pytest.mark.parametrize("family", ["gemma3n", "mllama"])
 def test_without_the_compiled_kernels_as_on_a_gpu(family, tiny, cases):
     with start(tiny(family)) as engine, mock.patch.dict(kernels._on_cpu, clear=True):
-        assert_answers(engine, Seats(str(tiny(family))), cases(family))
+        assert_answers(engine, cases(family), Seats(str(tiny(family))))
 
 
 def test_the_compiled_kernel_on_ragged_sizes():
@@ -123,8 +105,8 @@ def test_the_compiled_kernel_on_ragged_sizes():
 def test_adapters_take_turns_in_one_seat_and_share_no_blocks(tiny, cases):
     seats, (base, first, second) = Seats(str(tiny("llava")), count=1), cases("llava")[3:]
     with start(tiny("llava")) as engine:
-        cached = [assert_answers(engine, seats, [case])[0] for case in (base, first, second, first, base)]
-    assert [bool(each) for each in cached] == [False, False, False, True, True]
+        answers = [assert_answers(engine, [case], seats)[0] for case in (base, first, second, first, base)]
+    assert [bool(outputs[0].cached_tokens) for outputs in answers] == [False, False, False, True, True]
     assert seats.take(Request(0, replace(first[0]), None))
     assert not seats.take(Request(1, replace(second[0]), None))
 

@@ -5,17 +5,12 @@ import pytest
 
 from shardline.models.registry import load_prompter
 from tests.families import SUBJECTS
-from tests.models.test_parity import TOKENS, assert_answers, start
 from tests.support.conversations import DEGENERATE_SIZES, Clip, ask, build_prompt, clip, picture
+from tests.support.parity import assert_parity
 
 
 def compare(family, folder, parts):
-    prompter, reference = load_prompter(folder), SUBJECTS[family].reference(folder)
-    conversations = [ask(part, "What is this?") for part in parts]
-    cases = [(build_prompt(prompter, each), reference.answer(each, TOKENS)) for each in conversations]
-    assert [prompt.token_ids for prompt, _ in cases] == [expected.prompt for _, expected in cases]
-    with start(folder) as engine:
-        assert_answers(engine, cases)
+    assert_parity(SUBJECTS[family], folder, [ask(part, "What is this?") for part in parts])
 
 
 @pytest.mark.parametrize("family", ["hyperclovax", "llava", "smolvlm"])

@@ -14,10 +14,9 @@ from shardline.models.blocks.grid_vit import fit_cells
 from shardline.models.contract.prompter import Timeline
 from shardline.models.errors import SetupError
 from shardline.models.registry import identify, load_prompter
-from shardline.workers.requests import Request, Sampling
 from tests.families.ernie import SUBJECT, template
-from tests.models.test_parity import TOKENS, assert_answers, start
 from tests.support.conversations import CASES, Clip, ask, build_prompt, clip, picture
+from tests.support.parity import TOKENS, assert_answered, assert_answers, cases_of, start
 
 MARKERS = ["<|IMAGE_PLACEHOLDER|>", "<|IMAGE_START|>", "<|IMAGE_END|>", "<|VIDEO_START|>", "<|VIDEO_END|>"]
 
@@ -70,10 +69,6 @@ def original(tiny, tmp_path_factory):
     for name, content in files.items():
         (folder / f"{name}.json").write_text(json.dumps(content))
     return folder
-
-
-def cases_of(prompter, reference, *conversations):
-    return [(build_prompt(prompter, each), reference.answer(each, TOKENS)) for each in conversations]
 
 
 def frames_of(prompt):
@@ -198,7 +193,4 @@ def test_degenerate_images_and_videos_are_answered(tiny, prompter):
     prompts = [build_prompt(prompter, ask(image, Clip(np.stack([image]), 1), "What?")) for image in images]
     assert all(1 <= piece.rows <= 16 for prompt in prompts for piece in prompt.pieces.values())
     with start(tiny("ernie")) as engine:
-        answers = engine.generate(
-            Request(index, prompt, Sampling(max_tokens=2)) for index, prompt in enumerate(prompts)
-        )
-    assert [len(outputs) for outputs in answers.values()] == [2] * 4
+        assert_answered(engine, prompts)

@@ -7,9 +7,8 @@ import pytest
 from shardline.models.errors import InputError
 from shardline.models.families.fuyu import read_config
 from shardline.models.registry import load_prompter
-from shardline.workers.requests import Request, Sampling
-from tests.models.test_parity import start
 from tests.support.conversations import ask, build_prompt, picture
+from tests.support.parity import assert_answered, start
 
 
 @pytest.fixture(scope="module")
@@ -56,8 +55,7 @@ def test_degenerate_images_are_answered(prompter, tiny):
     prompts = [build_prompt(prompter, ask(picture(0, size), "What is this?")) for size in sizes]
     assert [grid(prompt) for prompt in prompts] == [(1, 1), (1, 8), (1, 3), (6, 1)]
     with start(tiny("fuyu")) as engine:
-        answers = engine.generate(Request(index, each, Sampling(max_tokens=2)) for index, each in enumerate(prompts))
-    assert [len(outputs) for outputs in answers.values()] == [2] * len(sizes)
+        assert_answered(engine, prompts)
 
 
 @pytest.mark.parametrize(("max_pixels", "expected"), [(1, (1, 1)), (1200, (3, 4)), (10**9, (6, 8))])

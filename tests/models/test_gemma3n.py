@@ -11,11 +11,9 @@ from shardline.models.families.gemma3n.model import stage_layers
 from shardline.models.loading.loader import load_model
 from shardline.models.loading.precision import Precision
 from shardline.models.registry import load_prompter, native_config
-from shardline.workers.local import local_engine
-from shardline.workers.requests import Request, Sampling
-from shardline.workers.settings import EngineSettings
 from tests.families.gemma3n import AUDIO_ROWS, SUBJECT
 from tests.support.conversations import ask, build_prompt, picture, sound
+from tests.support.parity import assert_answered, start
 
 PUBLISHED = native_config(SUBJECT.published_config())
 
@@ -60,12 +58,8 @@ def test_degenerate_media_is_answered(tiny, prompter, settings):
     pictures = [picture(0, size) for size in [(1, 1), (499, 1), (22, 3), (1, 2000)]]
     sounds = [Sound(sound(0).samples[:count]) for count in (0, 1, 48, 512, 513, 9 * 16000)]
     prompts = [build_prompt(prompter, ask(part)) for part in [*pictures, *sounds, sound(1, seconds=10)]]
-    with local_engine(EngineSettings(model=str(tiny("gemma3n")), cache_tokens=4096, **settings)) as engine:
-        sampling = Sampling(max_tokens=2, logprobs=1)
-        answers = engine.generate(Request(index, prompt, sampling) for index, prompt in enumerate(prompts))
-    best = np.array([[output.logprobs.top[0][1] for output in outputs] for outputs in answers.values()])
-    assert best.shape == (len(prompts), 2)
-    assert np.isfinite(best).all()
+    with start(tiny("gemma3n"), **{"dtype": "auto"} | settings) as engine:
+        assert_answered(engine, prompts)
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])

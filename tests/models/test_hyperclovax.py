@@ -11,8 +11,8 @@ from shardline.models.errors import SetupError
 from shardline.models.families.hyperclovax.config import read_config
 from shardline.models.registry import load_prompter
 from tests.families.hyperclovax import IMAGE, SUBJECT, VIDEO, HyperCLOVAX, preprocessor_config
-from tests.models.test_parity import TOKENS, assert_answers, start
 from tests.support.conversations import DEGENERATE_SIZES, ask, build_prompt, clip, picture
+from tests.support.parity import assert_parity, start
 
 VARIANTS = {
     "linear": {"mm_projector_type": "linear"},
@@ -47,14 +47,9 @@ def rows_of(prompter, part, **options):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_variants_answer_as_the_reference_does(variant, tmp_path):
     subject = HyperCLOVAX(**VARIANTS[variant])
-    folder = subject.write(tmp_path)
-    prompter, reference = load_prompter(folder), subject.reference(folder)
     slivers = [picture(6, size) for size in DEGENERATE_SIZES]
     conversations = [ask(picture(4, (170, 100)), clip(2, 11), clip(3, 2), "What happens?"), ask(*slivers, "And?")]
-    cases = [(build_prompt(prompter, each), reference.answer(each, TOKENS)) for each in conversations]
-    assert [prompt.token_ids for prompt, _ in cases] == [expected.prompt for _, expected in cases]
-    with start(folder, tp=2, encoder_parallel="tensor") as engine:
-        assert_answers(engine, cases)
+    assert_parity(subject, subject.write(tmp_path), conversations, tp=2, encoder_parallel="tensor")
 
 
 def test_images_of_any_shape_give_the_references_embeddings(tiny):

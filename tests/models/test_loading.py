@@ -38,7 +38,7 @@ def answer(folder, prompt, **settings):
         return [output.token for output in engine.generate([Request(0, prompt, Sampling(max_tokens=8))])[0]]
 
 
-def test_many_files_load_as_one_does(folder):
+def test_many_files_load_as_one_does(folder, monkeypatch):
     prompt = build_prompt(load_prompter(folder), CASES["image"])
     expected = answer(folder, prompt)
     tensors = load_file(folder / "model.safetensors")
@@ -47,6 +47,7 @@ def test_many_files_load_as_one_does(folder):
         save_file({name: tensor for name, tensor in tensors.items() if homes[name] == home}, folder / home)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
     (folder / "model.safetensors").unlink()
+    monkeypatch.setattr("shardline.models.loading.weights.MAPPED_VALUES", 5000)
     assert answer(folder, prompt) == expected
 
 
@@ -81,6 +82,24 @@ def test_pickled_weights_and_unknown_families_are_refused(folder):
         load(folder)
     with pytest.raises(SetupError, match="neither a folder nor a Hugging Face model id"):
         locate("/no/such/folder")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "words"),
+    [
+        ("config.json", "[]", "does not hold a JSON object"),
+        ("config.json", '{"model_type": []}', "not one that Shardline serves"),
+        ("config.json", '{"model_type": "llava", "text_config": {"hidden_size": "wide"}}', "malformed.*hidden_size"),
+        ("config.json", '{"model_type": "llava", "text_config": {"model_type": "novel"}}', "malformed.*novel"),
+        ("model.safetensors.index.json", '{"weight_map": {"a', "no readable model.safetensors.index.json"),
+        ("model.safetensors.index.json", "{}", "The checkpoint lacks"),
+    ],
+)
+def test_a_damaged_file_is_named(folder, name, text, words):
+    (folder / "model.safetensors").unlink()
+    (folder / name).write_text(text)
+    with pytest.raises(SetupError, match=words):
+        load(folder)
 
 
 @pytest.mark.weights

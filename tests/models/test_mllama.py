@@ -1,6 +1,7 @@
 """What is peculiar to Mllama: its cross-attention memory, and its published template's habits."""
 
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -10,8 +11,8 @@ from shardline.models.loading.loader import build
 from shardline.models.registry import identify, load_prompter
 from shardline.workers.requests import Request, Sampling
 from tests.families.mllama import SUBJECT
-from tests.models.test_parity import TOKENS, assert_answers, start
 from tests.support.conversations import CASES, ask, build_prompt, picture
+from tests.support.parity import assert_answers, cases_of, start
 
 
 @pytest.fixture(scope="module")
@@ -21,8 +22,7 @@ def prompter(tiny):
 
 @pytest.fixture(scope="module")
 def cases(prompter, tiny):
-    reference = SUBJECT.reference(tiny("mllama"))
-    return lambda *conversations: [(build_prompt(prompter, c), reference.answer(c, TOKENS)) for c in conversations]
+    return partial(cases_of, prompter, SUBJECT.reference(tiny("mllama")))
 
 
 def test_degenerate_images_are_answered(tiny, cases):

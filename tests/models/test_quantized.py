@@ -14,12 +14,11 @@ from safetensors.torch import load, save_file
 from shardline.models.errors import SetupError
 from shardline.models.loading.quantized import Scheme, read_scheme
 from shardline.models.registry import load_prompter
-from shardline.workers.local import local_engine
-from shardline.workers.requests import Request, Sampling
 from shardline.workers.settings import EngineSettings
 from shardline.workers.shard import choose_quantize
 from tests.families import SUBJECTS
 from tests.support.conversations import CASES, build_prompt
+from tests.support.parity import assert_answers, start
 
 STATIC = {"num_bits": 8, "type": "float", "strategy": "tensor"}
 SCHEMES = {
@@ -67,11 +66,8 @@ def quantize(source, folder, scheme):
 
 def assert_answer(folder, expected, **settings):
     prompt = build_prompt(load_prompter(folder), CASES["image"])
-    with local_engine(EngineSettings(model=str(folder), dtype="float32", cache_tokens=1024, **settings)) as engine:
-        outputs = engine.generate([Request(0, prompt, Sampling(max_tokens=12, logprobs=0))])[0]
-    assert [output.token for output in outputs] == expected.tokens
-    chosen = torch.tensor([output.logprobs.chosen for output in outputs])
-    torch.testing.assert_close(chosen, expected.logits.log_softmax(-1).amax(-1), atol=1e-3, rtol=0)
+    with start(folder, **settings) as engine:
+        assert_answers(engine, [(prompt, expected)])
 
 
 def edit_tensors(folder, change):

@@ -10,13 +10,11 @@ from shardline.models.contract.prompter import Timeline
 from shardline.models.errors import SetupError
 from shardline.models.loading.shapes import outline
 from shardline.models.registry import load_prompter
-from shardline.workers.requests import Request, Sampling
 from tests.families import SUBJECTS
 from tests.families.qwen3_vl import VIDEO
 from tests.families.qwen3_vl_moe import Qwen3VLMoe, transpose_experts
-from tests.models.test_degenerate_media import compare
-from tests.models.test_parity import TOKENS, assert_answers, start
 from tests.support.conversations import CASES, DEGENERATE_SIZES, Clip, ask, build_prompt, picture
+from tests.support.parity import assert_answered, assert_answers, assert_parity, cases_of, start
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +33,7 @@ def rows(prompt):
 def test_unusual_media_get_the_references_answers(tiny):
     images = [picture(5, size) for size in [(1, 1), (22, 3), (3, 22), (700, 300)]]
     clips = [film((64, 32), frames=3), film((40, 10), frames=4), film((300, 200), frames=50, rate=29.97)]
-    compare("qwen3_vl", tiny("qwen3_vl"), images + clips)
+    assert_parity(SUBJECTS["qwen3_vl"], tiny("qwen3_vl"), [ask(part, "What is this?") for part in images + clips])
 
 
 def test_what_the_reference_refuses_is_answered(tiny, prompter):
@@ -43,8 +41,7 @@ def test_what_the_reference_refuses_is_answered(tiny, prompter):
     prompts = [build_prompt(prompter, ask(part, "What is this?")) for part in parts]
     assert all(1 <= sum(rows(prompt)) <= 16 for prompt in prompts)
     with start(tiny("qwen3_vl")) as engine:
-        answers = engine.generate(Request(index, each, Sampling(max_tokens=2)) for index, each in enumerate(prompts))
-    assert [len(outputs) for outputs in answers.values()] == [2] * len(parts)
+        assert_answered(engine, prompts)
 
 
 def test_each_pair_has_its_time_and_its_own_fence(prompter):
@@ -108,7 +105,7 @@ def test_experts_load_either_way_round_even_if_one_stack_is_square(inner, tmp_pa
     saved = subject.write(tmp_path / "saved")
     published = shutil.copytree(saved, tmp_path / "published")
     save_file(transpose_experts(load((saved / "model.safetensors").read_bytes())), published / "model.safetensors")
-    case = build_prompt(load_prompter(saved), conversation), subject.reference(saved).answer(conversation, TOKENS)
+    cases = cases_of(load_prompter(saved), subject.reference(saved), conversation)
     for folder, tp in [(saved, 2), (published, 1)]:
         with start(folder, tp=tp) as engine:
-            assert_answers(engine, [case])
+            assert_answers(engine, cases)

@@ -9,8 +9,8 @@ from shardline.models.errors import InputError
 from shardline.models.loading.hub import locate
 from shardline.models.registry import load_prompter
 from tests.families.smolvlm import SUBJECT
-from tests.models.test_parity import TOKENS, assert_answers, start
 from tests.support.conversations import DEGENERATE_SIZES, Clip, ask, build_prompt, clip, picture
+from tests.support.parity import TOKENS, assert_answers, start
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,9 @@
 import pytest
 from tokenizers import AddedToken
 
+from shardline.models.contract.prompt import Message
 from shardline.models.contract.template import Template
+from shardline.models.errors import InputError
 from tests.support.tokenizing import piece_tokenizer, wrap
 
 
@@ -30,3 +32,8 @@ def test_any_other_tag_is_spelled_out(tokenizer, tag):
     ids = typed(tokenizer, tag)
     assert tokenizer.convert_tokens_to_ids(tag) not in ids
     assert tokenizer.decode(ids) == tag
+
+
+def test_a_template_that_takes_no_parts_is_named_as_the_cause(tokenizer):
+    with pytest.raises(InputError, match="chat template refuses"):
+        Template(tokenizer, "{{ 'User: ' + messages[0].content }}").render([Message("user", ["Hello."])])
