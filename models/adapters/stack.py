@@ -127,3 +127,13 @@ class MaskedStack(Stack):
             partial(multiply, layer.product, down, up, layout, layer.reads_media)
             for layer, down, up, layout in self._layers
         ]
+
+
+def stacked_size(model: Model, factors: Factors) -> int:
+    """How many values an adapter adds to this rank's `MaskedStack`."""
+    return sum(
+        len(factors[cut.name][0]) * sum(layer.shapes["weight"])
+        for layer, cuts in adaptable(model)
+        for cut in cuts
+        if cut.name in factors
+    )

@@ -13,12 +13,13 @@ from safetensors.torch import load, save_file
 from shardline.models import kernels
 from shardline.models.adapters.compiled import CompiledStack
 from shardline.models.adapters.reading import AdapterReader
-from shardline.models.adapters.stack import Seating, Term
+from shardline.models.adapters.stack import MaskedStack, Seating, Term, own_terms, stacked_size
 from shardline.models.errors import InputError, SetupError
+from shardline.models.loading.shapes import outline
 from shardline.models.parallel.layers import Linear
 from shardline.models.registry import load_prompter
 from shardline.workers.requests import Request
-from shardline.workers.scheduling.seats import Seats
+from shardline.workers.scheduling.seats import Room, Seats
 from tests.families import SUBJECTS
 from tests.support.adapters import DECODER, adapt, declared, merged_reference
 from tests.support.conversations import build_prompt
@@ -109,6 +110,32 @@ def test_adapters_take_turns_in_one_seat_and_share_no_blocks(tiny, cases):
     assert [bool(outputs[0].cached_tokens) for outputs in answers] == [False, False, False, True, True]
     assert seats.take(Request(0, replace(first[0]), None))
     assert not seats.take(Request(1, replace(second[0]), None))
+
+
+def test_adapters_wait_for_room_and_one_that_could_never_fit_is_refused(tiny, cases):
+    def take(number, adapter):
+        return seats.take(Request(number, replace(cases("llava")[0][0], adapter=adapter), None))
+
+    base, adapters = tiny("llava"), [prompt.adapter for prompt, _ in cases("llava")[1:3]]
+    (rank,), sizes = outline(base, 2, 1), []
+    for factors in map(AdapterReader(base).read, adapters):
+        stack = MaskedStack({0: own_terms(rank, factors, torch.float32)}, torch.empty(0))
+        sizes.append(sum(down.numel() + up.numel() for _, down, up, _ in stack._layers))
+        assert stacked_size(rank, factors) == sizes[-1]
+
+    seats = Seats(str(base), room=Room(sum(sizes), tp=2))
+    assert [take(0, adapters[0]), take(1, adapters[1])] == [True, True]
+
+    seats = Seats(str(base), room=Room(sum(sizes) - 1, tp=2))
+    assert [take(0, adapters[0]), take(1, adapters[1])] == [True, False]
+    with mock.patch.object(AdapterReader, "read", side_effect=AssertionError("read again while waiting")):
+        assert not take(1, adapters[1])
+    seats.leave(0)
+    assert [take(1, adapters[1]), take(2, adapters[0])] == [True, False]
+
+    seats = Seats(str(base), room=Room(sizes[0] // 2, tp=2))
+    with pytest.raises(InputError, match=r"only 50% of it fits.*lower gpu_memory_share"):
+        take(0, adapters[0])
 
 
 @pytest.fixture
