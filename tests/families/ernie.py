@@ -1,9 +1,7 @@
 """A tiny ERNIE 4.5 VL."""
 
-import torch
 import transformers as hf
 from PIL import ImageFont
-from transformers.core_model_loading import revert_weight_conversion
 
 from tests.support.subject import GQA_DECODER, SCALES, Subject
 from tests.support.tokenizing import chat_template, piece_tokenizer, token_ids, wrap
@@ -88,12 +86,9 @@ class Ernie(Subject):
             "vision_config": {"depth": 32, "hidden_size": 1280, "mlp_ratio": 4, "num_heads": 16, "patch_size": 14},
         }
 
-    def published_shapes(self):
+    def published_native_config(self):
         """transformers cannot read the flat config, but its defaults are that checkpoint's sizes."""
-        with torch.device("meta"):
-            model = hf.AutoModelForImageTextToText.from_config(hf.Ernie4_5_VLMoeConfig())
-        tensors = self.publish(revert_weight_conversion(model, model.state_dict()))
-        return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+        return hf.Ernie4_5_VLMoeConfig()
 
     def enlarge(self, config):
         text = config.text_config

@@ -67,10 +67,13 @@ class Subject:
         """The config.json of the best-known checkpoint."""
         raise NotImplementedError
 
+    def published_native_config(self):
+        return native_config(self.published_config())
+
     def published_shapes(self):
         """That checkpoint's tensors, by name."""
         with torch.device("meta"):
-            model = hf.AutoModelForImageTextToText.from_config(native_config(self.published_config()))
+            model = hf.AutoModelForImageTextToText.from_config(self.published_native_config())
         tensors = self.publish(revert_weight_conversion(model, model.state_dict()))
         return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
 
