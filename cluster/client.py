@@ -1,12 +1,13 @@
 """Python clients. Importing them loads neither torch nor Ray."""
 
 import contextlib
-from collections.abc import AsyncIterator, Iterator, Mapping
+import json
+import os
+from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 from typing import Any, Self
 
 import grpc
-from google.protobuf.struct_pb2 import Struct
 
 from shardline.cluster.composing import Conversation, File, compose, media
 from shardline.protos import admin_pb2, admin_pb2_grpc, inference_pb2_grpc
@@ -95,9 +96,10 @@ class Client(_Connection):
         with self._errors():
             return list(self._inference.ListModels(pb.ListModelsRequest(), **self._call).models)
 
-    def load(self, model: str, *, name: str = "", **settings: Any) -> admin_pb2.ModelStatus:
-        """Takes the keys that a model has in the config file."""
-        request = admin_pb2.LoadModelRequest(model=model, name=name, settings=_struct(settings))
+    def load(self, model: Path | str, *, name: str = "", **settings: Any) -> admin_pb2.ModelStatus:
+        """Takes the keys that a model has in the config file. Folders are the server's."""
+        request = admin_pb2.LoadModelRequest(model=str(model), name=name)
+        request.settings.update(json.loads(json.dumps(settings, default=os.fspath)))
         with self._errors():
             return self._admin.LoadModel(request, **self._call)
 
@@ -167,9 +169,3 @@ class AsyncClient(_Connection):
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
-
-
-def _struct(values: Mapping[str, Any]) -> Struct:
-    struct = Struct()
-    struct.update(values)
-    return struct

@@ -44,6 +44,8 @@ async def openai(url: str, model: str, api_key: str | None = None) -> AsyncItera
             async for line in response.content:
                 if line.startswith(b"data: {"):
                     event = json.loads(line[6:])
+                    if "error" in event:
+                        raise SetupError(f"{url} failed during an answer: {event['error']}")
                     total = (event.get("usage") or {}).get("completion_tokens", total)
                     if any(choice["delta"].get("content") for choice in event.get("choices", ())):
                         counted += 1
@@ -55,7 +57,13 @@ async def openai(url: str, model: str, api_key: str | None = None) -> AsyncItera
     headers = {"authorization": f"Bearer {api_key}"} if api_key else None
     unlimited = aiohttp.TCPConnector(limit=0, force_close=True)
     async with aiohttp.ClientSession(headers=headers, connector=unlimited, timeout=aiohttp.ClientTimeout()) as session:
-        yield stream
+        try:
+            yield stream
+        except aiohttp.ClientError as error:
+            cause = type(error).__name__
+            raise SetupError(
+                f"{url} did not answer as an OpenAI endpoint like http://HOST:PORT/v1 ({cause})."
+            ) from None
 
 
 def _part(part: str | dict[str, bytes]) -> dict[str, Any]:

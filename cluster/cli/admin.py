@@ -60,6 +60,8 @@ def unload(model: str, client: Client) -> None:
 @as_admin
 def scale(model: str, shape: dict[str, Any], client: Client) -> None:
     """Change MODEL's shape while it serves."""
+    if not shape:
+        raise click.UsageError("Give --tp, --pp or --replicas.")
     click.echo(_describe(client.scale(model, **shape)))
 
 

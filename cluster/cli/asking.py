@@ -6,7 +6,6 @@ import click
 
 from shardline.cluster.cli.options import connection, model_options, question_options
 from shardline.cluster.client import Client
-from shardline.cluster.composing import compose
 
 
 @click.command()
@@ -15,12 +14,14 @@ from shardline.cluster.composing import compose
 @question_options
 @model_options
 def run(model: str, prompt: str, request: dict[str, Any], settings: dict[str, Any]) -> None:
-    """Start a private cluster, stream one answer from MODEL, and stop."""
+    """Start a private cluster, stream one answer from MODEL, and stop.
+
+    With --lora, the adapter answers.
+    """
     from shardline.cluster.embedded import Cluster
 
     if len(adapters := list(settings.get("lora", ()))) > 1:
         raise click.UsageError("run answers with one adapter at most.")
-    compose(prompt, **request)  # A missing file should not cost a model's start.
     with Cluster(model, **settings) as cluster:
         _print_answer(cluster.client, prompt, request | {"model": "".join(adapters)})
 

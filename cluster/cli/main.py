@@ -10,7 +10,7 @@ os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Read as gRPC loads. Its log o
 
 from shardline.cluster.cli import admin, asking, measuring, serving
 from shardline.cluster.client import ShardlineError
-from shardline.models.errors import SetupError
+from shardline.models.errors import InputError, SetupError
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
@@ -31,5 +31,5 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     try:
         shardline()
-    except (SetupError, ShardlineError, OSError) as error:
+    except (InputError, SetupError, ShardlineError, OSError) as error:
         sys.exit(f"Error: {error}")

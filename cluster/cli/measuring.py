@@ -21,7 +21,10 @@ WORKLOADS = ("single", "caption", "chat", "decode")
 @click.option("--gpus", type=click.IntRange(1), required=True)
 @click.option("--gpu-memory", type=click.FloatRange(0, min_open=True), required=True, help="Of one GPU, in GiB.")
 def plan(model: str, gpus: int, gpu_memory: float) -> None:
-    """Show the weights and KV cache for each rank in every workable shape of MODEL. Reads only its config."""
+    """Recommend a shape for MODEL on some GPUs.
+
+    Shows the weights and KV cache for each rank in every workable shape. Reads only the model's config.
+    """
     from shardline.cluster.planning import recommend, workable_shapes
     from shardline.models.loading.hub import locate
 
@@ -60,7 +63,10 @@ def bench(
     chart: Path | None,
     client: dict[str, Any],
 ) -> None:
-    """Measure a running server: output tokens a second, time to the first token, and time between tokens."""
+    """Measure a running server.
+
+    Shows output tokens a second, time to the first token, and time between tokens.
+    """
     from shardline.cluster.bench import driver, report, targets, workloads
 
     inputs = workloads.Inputs(seed, images)

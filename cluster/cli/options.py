@@ -8,6 +8,7 @@ from typing import Any, get_args
 import click
 
 from shardline.cluster.client import DEFAULT_ADDRESS, Client
+from shardline.cluster.composing import media
 from shardline.workers.settings import DType, EncoderParallel, Quantize
 
 Command = Callable[..., Any]
@@ -70,12 +71,24 @@ model_options = group(
     random_weights={"is_flag": True, "help": "Load no weights, for benchmarks."},
 )
 
+# Read as the options are, so that a missing file does not cost a model's start.
+MEDIA: dict[str, Any] = {
+    "multiple": True,
+    "metavar": "FILE",
+    "callback": lambda _context, _parameter, files: tuple(map(media, files)),
+    "help": "A path or a URL; repeat for several.",
+}
+
 question_options = group(
     "request",
     dict,
-    images={"flag": "--image", "multiple": True, "metavar": "FILE"},
-    audio={"multiple": True, "metavar": "FILE"},
-    videos={"flag": "--video", "multiple": True, "metavar": "FILE"},
+    images=MEDIA | {"flag": "--image"},
+    audio=MEDIA,
+    videos=MEDIA | {"flag": "--video"},
+    tiling={"flag": "--tiling/--no-tiling", "help": "Whether a large image is cut into tiles."},
+    max_pixels={"type": int, "help": "The most pixels that an image or frame keeps."},
+    frame_rate={"type": float, "help": "Frames taken from each second of a video."},
+    max_frames={"type": int, "help": "The most frames taken from a video."},
     max_tokens={"type": int},
     temperature={"type": float},
     top_p={"type": float},

@@ -54,7 +54,7 @@ def as_sent(part):
 @pytest.mark.parametrize("family", SUBJECTS)
 def test_each_family_answers_as_its_reference(cluster, family, tiny):
     subject, client = SUBJECTS[family], cluster.client
-    client.load(str(tiny(family)), name=family, dtype="float32")
+    client.load(tiny(family), name=family, dtype="float32")
     reference = subject.reference(tiny(family))
     for conversation in subject.conversations().values():
         messages = [{"role": role, "content": [as_sent(part) for part in parts]} for role, parts in conversation]

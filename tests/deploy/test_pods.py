@@ -61,11 +61,12 @@ def test_a_new_model_list_drops_no_stream(tiny, node):
 
     service = Service(old, 50051)
 
-    def answer(model, address=service.address):
-        """Over a new connection, and so to the pod that the Service has now."""
-        with Client(address, api_key=keys["api_keys"], timeout=240) as client:
-            deltas = client.stream(**known[1].request, model=model)
-            assert [token for delta in deltas for token in delta.token_ids] == known[1].tokens
+    # Its connection stays with the old pod until that pod sends it away.
+    lasting = Client(service.address, api_key=keys["api_keys"], timeout=240)
+
+    def answer(model, client=lasting):
+        deltas = client.stream(**known[1].request, model=model)
+        assert [token for delta in deltas for token in delta.token_ids] == known[1].tokens
 
     def answer_until(model, condition):
         answers = 0
@@ -95,11 +96,11 @@ def test_a_new_model_list_drops_no_stream(tiny, node):
         assert refusal.code == grpc.StatusCode.NOT_FOUND
 
         service.pod = new
-        queued = [pool.submit(answer, "kept", address=f"{old.address}:50051") for _ in range(14)]
+        queued = [pool.submit(answer, "kept") for _ in range(14)]
         until(lambda: any(each.done() for each in queued))
+        assert "GenerateStream" not in new.log
         deletion = pool.submit(old.delete)
         until(lambda: not old.passes("readinessProbe"))
-        assert old.passes("livenessProbe")
         draining = sum(not each.done() for each in queued)
         assert draining
         assert deletion.result() == 0
