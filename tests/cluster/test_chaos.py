@@ -8,7 +8,7 @@ import pytest
 import ray
 
 from shardline import Cluster
-from tests.support.serving import Traffic, titled, until
+from tests.support.serving import Traffic, give_way, titled, until
 
 pytestmark = pytest.mark.cluster
 
@@ -28,6 +28,7 @@ def test_no_request_is_lost_or_altered_and_nothing_is_left_over(tiny, known):
             for _ in range(FAULTS):
                 fault = chance.choice(["kill", "kill", "kill", "freeze", "controller", "reshard"])
                 print(f"{traffic.answers} answers; next: {fault}")
+                give_way(client)
                 if fault == "controller":
                     until(lambda: titled(os.getpid(), "ray::Controller"))[0].kill()
                 elif fault == "reshard":

@@ -10,7 +10,7 @@ import pytest
 from grpc import StatusCode
 
 from shardline import ShardlineError
-from tests.support.serving import Serving, Traffic, shardline, titled, until
+from tests.support.serving import Serving, Traffic, give_way, shardline, titled, until
 
 pytestmark = pytest.mark.cluster
 
@@ -28,6 +28,10 @@ def traffic(server, known):
         yield running
 
 
+def whole(server):
+    return until(lambda: len(ready := server.ready("llava")) == 2 and [replica.id for replica in ready])
+
+
 def shapes(server):
     return [(replica.tp, replica.pp) for replica in server.client.status()[0].replicas]
 
@@ -41,7 +45,8 @@ def shapes(server):
     ],
 )
 def test_streams_survive_a_rank(server, traffic, rank, fault, cause):
-    until(lambda: len(server.ready("llava")) == 2)
+    whole(server)
+    give_way(server.client)
     victim = until(lambda: [replica for replica in server.ready("llava") if replica.running])[0]
     os.kill(victim.ranks[rank].pid, fault)
     until(lambda: victim.id not in [replica.id for replica in server.client.status()[0].replicas])
@@ -51,7 +56,7 @@ def test_streams_survive_a_rank(server, traffic, rank, fault, cause):
 
 
 def test_a_new_controller_adopts_the_replicas(server, traffic):
-    before = until(lambda: len(ready := server.ready("llava")) == 2 and [replica.id for replica in ready])
+    before = whole(server)
     (controller,) = titled(server.process.pid, "ray::Controller")
     controller.suspend()
     traffic.flow()
@@ -62,6 +67,7 @@ def test_a_new_controller_adopts_the_replicas(server, traffic):
 
 def test_resharding_moves_the_streams(server, traffic):
     for shape in ({"tp": 1, "replicas": 1}, {"tp": 2}, {"tp": 3}, {"tp": 1, "pp": 2}):
+        give_way(server.client)
         server.client.scale(**shape)
         assert shapes(server) == [(shape["tp"], shape.get("pp", 1))]
         traffic.flow()

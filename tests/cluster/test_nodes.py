@@ -4,16 +4,18 @@ The test runs itself again inside new namespaces, which have no route out and ta
 """
 
 import os
+import pickle
 import secrets
 import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from tests.support.serving import Serving, Traffic, until
+from tests.support.serving import Serving, Traffic, give_way, until
 
 pytestmark = pytest.mark.cluster
 
@@ -27,13 +29,17 @@ def can_isolate():
 
 
 @pytest.mark.skipif(IS_INSIDE or not can_isolate(), reason="needs to make network namespaces")
-def test_in_namespaces(tmp_path):
+def test_in_namespaces(tiny, known, tmp_path):
+    # Handed over, so that the inner run need not import torch and work the answers out again.
+    answers = [SimpleNamespace(**each._asdict()) for each in known]
+    (handover := tmp_path / "handover").write_bytes(pickle.dumps((tiny("llava"), answers)))
     # With this file at home, a Ray head does not ask cloud metadata addresses where it is.
     (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-    environment = {"SHARDLINE_TEST_NAMESPACE": "1", "HOME": str(tmp_path), "RAY_USAGE_STATS_ENABLED": "0"}
+    environment = {"SHARDLINE_TEST_NAMESPACE": str(handover), "HOME": str(tmp_path), "RAY_USAGE_STATS_ENABLED": "0"}
     environment |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32), "OMP_NUM_THREADS": "1"}
+    environment["OMP_WAIT_POLICY"] = "PASSIVE"  # The two nodes share the same cores, so idle threads must not spin.
     # A shell is process 1, to reap orphans.
-    runner = f"{sys.executable} -m pytest -q --tb short --show-capture no"
+    runner = f"{sys.executable} -m pytest -q --noconftest --tb short --show-capture no"
     inner = f"{runner} --basetemp {tmp_path}/inner {__file__}::test_two_nodes; exit $?"
     result = subprocess.run(
         [*ISOLATED, "sh", "-c", inner], env=os.environ | environment, capture_output=True, text=True
@@ -46,7 +52,7 @@ def sh(command):
 
 
 def start_nodes():
-    os.environ.pop("GLOO_SOCKET_IFNAME", None)  # An engine in this process set it to loopback.
+    os.environ.pop("GLOO_SOCKET_IFNAME", None)  # An engine in the outer run set it to loopback.
     ray = f"{Path(sys.executable).with_name('ray')} start --object-store-memory 100000000 --num-cpus 2"
     sh("mkdir -p /run/netns /tmp/ray; mount -t tmpfs none /run/netns; mount -t tmpfs none /tmp/ray")
     sh("ip netns add worker && ip link add cable type veth peer name cable netns worker")
@@ -62,9 +68,10 @@ def hosts(replica):
 
 
 @pytest.mark.skipif(not IS_INSIDE, reason="run by test_in_namespaces")
-def test_two_nodes(tiny, known, tmp_path):
+def test_two_nodes(tmp_path):
+    folder, known = pickle.loads(Path(os.environ["SHARDLINE_TEST_NAMESPACE"]).read_bytes())
     add_worker = start_nodes()
-    config = {"models": [{"name": "llava", "model": tiny("llava"), "dtype": "float32", "cores_per_rank": 2}]}
+    config = {"models": [{"name": "llava", "model": folder, "dtype": "float32", "cores_per_rank": 2}]}
 
     def gateway():
         return Serving(tmp_path, "--ray-address", f"{HEAD}:6379", config=config)
@@ -76,15 +83,18 @@ def test_two_nodes(tiny, known, tmp_path):
         detail = until(lambda: "".join(replica.detail for replica in first.client.status()[0].replicas))
         assert "needs 4 CPU core(s), and the cluster has 2" in detail
         traffic.flow()
+        give_way(first.client)
         add_worker()
         assert sorted(hosts(scaling.result().replicas[0])) == [HEAD, WORKER]
         traffic.flow()
 
+        give_way(first.client)
         settings = {"name": "llava", "dtype": "float32"}
-        (replica,) = first.client.load(str(tiny("llava")), tp=2, pp=2, cores_per_rank=1, **settings).replicas
+        (replica,) = first.client.load(str(folder), tp=2, pp=2, cores_per_rank=1, **settings).replicas
         assert hosts(replica) in ([HEAD, HEAD, WORKER, WORKER], [WORKER, WORKER, HEAD, HEAD])
         traffic.flow()
-        first.client.load(str(tiny("llava")), replicas=2, cores_per_rank=2, **settings)
+        give_way(first.client)
+        first.client.load(str(folder), replicas=2, cores_per_rank=2, **settings)
 
     # Another gateway with the old config serves the cluster as Admin left it, and outlives the first.
     with gateway() as second, Traffic(second.client, known) as traffic:

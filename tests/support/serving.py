@@ -40,6 +40,16 @@ def titled(ancestor, title):
     return found
 
 
+def give_way(client):
+    """Lower the priority of the ranks that serve now. Their streams go on, but those that start next get the cores."""
+    niceness = os.nice(0) + 10
+    replicas = [replica for model in client.status() for replica in model.replicas if replica.state == "ready"]
+    for rank in (rank for replica in replicas for rank in replica.ranks):
+        with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):
+            for thread in psutil.Process(rank.pid).threads():
+                os.setpriority(os.PRIO_PROCESS, thread.id, niceness)
+
+
 class Serving:
     def __init__(self, folder, *arguments, config=None, env=None, prefix=()):
         self.log = Path(folder) / f"serve-{time.monotonic_ns()}.log"
