@@ -38,11 +38,12 @@ class Shard:
         self.model = load_model(folder, placement, device, precision, settings.random_weights)
 
         like = torch.empty(0, dtype=precision.dtype, device=device)
-        self.limits = choose_limits(settings, config, self.model, like, team)
-        cache = allocate_cache(self.model.cache_spec, self.limits.blocks, like)
+        cached = precision.cache or precision.dtype
+        self.limits = choose_limits(settings, config, self.model, like, cached, team)
+        cache = allocate_cache(self.model.cache_spec, self.limits.blocks, like.to(cached))
         if device.type == "cuda" and settings.cuda_graphs and can_be_captured(group):
             record = record or CudaRecorder()
-        self.runner = Runner(self.model, cache, self.limits, pipe, record)
+        self.runner = Runner(self.model, like, cache, self.limits, pipe, record)
 
     def follow(self) -> Iterator[None]:
         """Run rank 0's plans for ever, yielding before each."""

@@ -41,7 +41,8 @@ class RayCluster:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 text=True,
-                start_new_session=True,  # Ctrl-C must reach the gateway alone, so that it can drain.
+                # Ctrl-C must reach the gateway alone, so that it can drain. Linux weighs niceness only within a session.
+                process_group=0,
             )
 
     def connect(self) -> None:

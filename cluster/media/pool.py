@@ -42,7 +42,7 @@ class MediaPool:
                     stdin=asyncio.subprocess.PIPE,
                     stdout=asyncio.subprocess.PIPE,
                     env=os.environ | ONE_THREAD,
-                    start_new_session=True,
+                    process_group=0,  # Not a session, which Linux would give a full share whatever its niceness.
                 )
                 assert parent.stdin
                 assert parent.stdout

@@ -28,7 +28,7 @@ with collector_paused():
     from shardline.models.loading.hub import locate
     from shardline.models.registry import load_prompter
 
-NICENESS = 5
+NICENESS = 10
 """A flood of files must not slow the streams that are running."""
 
 

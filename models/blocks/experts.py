@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from shardline.models import kernels
 from shardline.models.blocks.mlp import GatedMLP, known
-from shardline.models.loading.building import Derived
+from shardline.models.kernels.panels import Format, Panels, to_panels
 from shardline.models.parallel.group import Group
 from shardline.models.parallel.layers import Cut, Sharded
 from shardline.models.parallel.split import own_width
@@ -36,6 +36,8 @@ def route(logits: Tensor, k: int, bias: Tensor | float = 0, least_sum: float = 0
 class Experts(Sharded):
     """Gated MLPs of one size, stacked. The checkpoint has each under its number, in a sibling named `experts`."""
 
+    panels: tuple[Panels, Panels] | None = None
+
     def __init__(self, group: Group, numbers: range, width: int, inner: int, activation: str) -> None:
         super().__init__()
         self.numbers = numbers
@@ -52,12 +54,30 @@ class Experts(Sharded):
         halves = ("gate_proj", "up_proj")
         return [Cut(f"{expert}.{half}.weight", (inner, width), held) for expert in experts for half in halves]
 
+    def pack(self, format: Format | None) -> None:
+        """Called once the parameters are loaded. With a format, trade them for panels."""
+        if format is not None:
+            self.panels = _stacked(self.gate_up, format), _stacked(self.down, format)
+            del self.gate_up, self.down
+
     def forward(self, x: Tensor, routing: Routing) -> Tensor:
         """This rank's term of the result."""
-        return kernels.experts(x, self.gate_up, self.down, routing.chosen, routing.weights, self.activation)
+        if not self.panels:
+            return kernels.experts(x, self.gate_up, self.down, routing.chosen, routing.weights, self.activation)
+        experts, order = routing.chosen.flatten().sort(stable=True)
+        starts = torch.searchsorted(experts, torch.arange(len(self.numbers) + 1))
+        tokens, (gate_up, down) = order // routing.chosen.shape[1], self.panels
+        inner = kernels.gated(kernels.panel_product(x[tokens], gate_up, starts), self.activation)
+        terms = kernels.panel_product(inner, down, starts).mul_(routing.weights.flatten()[order, None])
+        return torch.zeros_like(x).index_add_(0, tokens, terms)
 
 
-class StackedExperts(Experts, Derived):
+def _stacked(matrices: Tensor, format: Format) -> Panels:
+    each = [to_panels(matrix, None, format) for matrix in matrices]
+    return each[0]._replace(data=torch.stack([panels.data for panels in each]))
+
+
+class StackedExperts(Experts):
     """For a checkpoint with all the experts in two tensors, each as [experts, inputs, outputs]."""
 
     def cuts(self, path: str, parameter: str) -> list[Cut]:
@@ -67,11 +87,12 @@ class StackedExperts(Experts, Derived):
         halves = held, range(inner + held.start, inner + held.stop)
         return [Cut(f"{path}.gate_up_proj", (count, width, 2 * inner), half, dim=2) for half in halves]
 
-    def derive(self) -> None:
+    def pack(self, format: Format | None) -> None:
         """The parameters were filled in the checkpoint's order, which is not the kernel's."""
         count, width, held = self.down.shape
         self.gate_up.data = self.gate_up.view(2, count, width, held).permute(1, 0, 3, 2).contiguous().flatten(1, 2)
         self.down.data = self.down.view(count, held, width).mT.contiguous()
+        super().pack(format)
 
 
 class Mixture(nn.Module):

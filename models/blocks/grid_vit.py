@@ -110,7 +110,8 @@ class GridAttention(nn.Module):
         qkv, results = self.qkv(x), []
         kernels.rotate(qkv[:, : qkv.shape[1] // 3 * 2], rotation)
         for grid, run in zip(grids, qkv.split([math.prod(grid) for grid in grids]), strict=True):
-            results.append(kernels.full_attention(run.unflatten(0, (grid.frames, -1))).flatten(0, 1))
+            frames = run.unflatten(0, (grid.frames, -1))
+            results.append(kernels.full_attention(frames, self.qkv.is_exact).flatten(0, 1))
         return self.proj(results[0] if len(results) == 1 else torch.cat(results))
 
 

@@ -33,10 +33,10 @@ class MLP(nn.Module):
         super().__init__()
         self.fc1 = ColumnLinear(group, width, inner, bias)
         self.fc2 = RowLinear(group, self.fc1.share, outputs or width, bias)
-        self.activate = ACTIVATIONS[known(activation)]
+        self.activation = known(activation)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.fc2(self.activate(self.fc1(x)))
+        return self.fc2(kernels.activate(self.fc1(x), self.activation))
 
 
 def known(activation: str) -> str:

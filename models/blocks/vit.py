@@ -21,7 +21,7 @@ class VisionAttention(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """`x` is [images, patches, width]."""
-        return self.out_proj(kernels.full_attention(self.qkv_proj(x)))
+        return self.out_proj(kernels.full_attention(self.qkv_proj(x), self.qkv_proj.is_exact))
 
 
 class VisionLayer(nn.Module):

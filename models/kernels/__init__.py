@@ -9,6 +9,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
+from shardline.models.kernels.panels import CAN_COMPILE
 from shardline.models.kernels.plain import attention as _attention
 from shardline.models.kernels.plain import elementwise as _elementwise
 from shardline.models.kernels.plain import experts as _experts
@@ -17,13 +18,13 @@ from shardline.models.kernels.plain import sampling as _sampling
 from shardline.models.kernels.plain.elementwise import store
 
 __all__ = [
+    "activate",
     "add_rms_norm",
     "experts",
     "full_attention",
     "gated",
     "paged_attention",
     "panel_product",
-    "quantize_rows",
     "rotate",
     "rotate_and_store",
     "sample",
@@ -62,6 +63,8 @@ def is_compiled_for_cpu() -> bool:
 
 def compile_for_cpu() -> None:
     """Takes seconds the first time. Until it returns, and wherever it cannot work, the plain kernels run."""
+    if not CAN_COMPILE:
+        return
     try:
         from shardline.models.kernels import cpu
     except Exception as error:
@@ -70,13 +73,13 @@ def compile_for_cpu() -> None:
         _on_cpu.update({name: getattr(cpu, name) for name in cpu.__all__})
 
 
+activate = _by_device(_elementwise.activate, in_triton=False)
 add_rms_norm = _by_device(_elementwise.add_rms_norm)
 experts = _by_device(_experts.experts)
 full_attention = _by_device(_attention.full_attention, in_triton=False)
 gated = _by_device(_elementwise.gated)
 paged_attention = _by_device(_attention.paged_attention)
 panel_product = _by_device(_products.panel_product, in_triton=False)
-quantize_rows = _by_device(_products.quantize_rows, in_triton=False)
 rotate = _by_device(_elementwise.rotate)
 rotate_and_store = _by_device(_elementwise.rotate_and_store)
 sample = _by_device(_sampling.sample)

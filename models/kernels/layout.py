@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+HALF_MAX = 65504
+"""Wider keys and values are clamped to this on their way into a float16 cache."""
+
 
 @dataclass
 class Paging:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardline.models.blocks.experts import Experts
 from shardline.models.contract.model import Model, Placement
 from shardline.models.loading.building import Derived, building
 from shardline.models.loading.precision import Precision
@@ -35,6 +36,8 @@ def load_model(
             setattr(module, name, nn.Parameter(value, False) if isinstance(empty, nn.Parameter) else value)
         if isinstance(module, Linear):
             module.pack(precision.packer(path))
+        elif isinstance(module, Experts):
+            module.pack(precision.experts)
     for module in model.to(device).eval().modules():
         if isinstance(module, Derived):
             module.derive()

@@ -1,23 +1,27 @@
 """Chooses number formats for a device."""
 
-import sys
 from dataclasses import dataclass
 
 import torch
 
 from shardline.models.errors import SetupError
 from shardline.models.kernels import products
+from shardline.models.kernels.panels import CAN_COMPILE, Format
 from shardline.models.kernels.products import Packer
 
 
 @dataclass(frozen=True)
 class Precision:
     dtype: torch.dtype
-    """Of activations, the KV cache and every parameter outside a matrix product."""
+    """Of activations, and of every parameter outside a matrix product."""
     decoder: Packer = products.plain
     tower: Packer = products.plain
     head: Packer | None = None
     """For the product that makes the logits, if not the decoder's."""
+    cache: torch.dtype | None = None
+    """Of the KV cache, if not the activations'."""
+    experts: Format | None = None
+    """Of routed experts, if they are held in panels."""
 
     def packer(self, path: str) -> Packer:
         if self.head and path == "lm_head":
@@ -34,17 +38,17 @@ def choose_precision(dtype: str, device: torch.device, quantize: str | None = No
 def _cpu_precision(dtype: str, quantize: str | None) -> Precision:
     if quantize == "fp8":
         raise SetupError("Quantizing to fp8 needs a GPU, and this replica runs on CPUs; int8 works there.")
-    is_tuned = sys.platform == "linux" and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    if quantize:
-        if not is_tuned or dtype not in ("auto", "float32"):
-            raise SetupError("Quantizing to int8 needs float32 activations, and Linux on a processor with AVX2.")
-        tower = products.int8_products if torch.cpu._is_vnni_supported() else products.int8_weights
-        return Precision(torch.float32, products.int8_weights, tower)
-    if dtype != "auto" or not is_tuned:
+    if quantize and (not CAN_COMPILE or dtype not in ("auto", "float32")):
+        raise SetupError("Quantizing to int8 needs float32 activations, and Linux on a processor with AVX2.")
+    if not quantize and (dtype != "auto" or not CAN_COMPILE):
         return Precision(torch.float32 if dtype == "auto" else getattr(torch, dtype))
-    # Without the instructions for it, bfloat16 is several times slower than float32.
-    tower = products.bfloat16_products if torch.cpu._is_avx512_bf16_supported() else products.half_weights
-    return Precision(torch.float32, products.half_weights, tower)
+    format = Format.W8_X16 if quantize else Format.W16_X16
+    decoder = tower = products.in_panels(format)
+    if quantize and torch.cpu._is_vnni_supported():
+        tower = products.in_panels(Format.W8_X8)  # The decoder's outliers would not survive 8 bits.
+    elif not quantize and torch.cpu._is_amx_tile_supported():
+        tower = products.bfloat16_products
+    return Precision(torch.float32, decoder, tower, cache=torch.float16, experts=format)
 
 
 def _gpu_precision(dtype: str, capability: tuple[int, int], quantize: str | None) -> Precision:

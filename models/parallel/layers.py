@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from shardline.models.kernels.products import Packer, Product
+from shardline.models.kernels.products import Packer, Product, plain
 from shardline.models.parallel.group import Group
 from shardline.models.parallel.split import Heads, Share, own_width, split_width
 
@@ -36,6 +36,8 @@ class Linear(Sharded):
     """A layer that every rank holds whole."""
 
     product: Product
+    is_exact: bool
+    """Whether the product keeps all the precision of the working type."""
     reads_media = False
     """Whether its rows are those of `Batch.media`, and not tokens."""
 
@@ -52,6 +54,7 @@ class Linear(Sharded):
     def pack(self, packer: Packer) -> None:
         """Trade the loaded parameters for the form in which this device multiplies fastest."""
         self.product = packer(self.weight.data, None if self.bias is None else self.bias.data)
+        self.is_exact = packer is plain
         del self.weight, self.bias
 
     def forward(self, x: Tensor) -> Tensor:

@@ -31,7 +31,7 @@ TRITON = {
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 
 
-def assert_agree(pairs):
+def assert_agree(pairs, tolerance=None):
     for ours, expected in pairs:
         assert ours.shape == expected.shape
         if not ours.is_floating_point():
@@ -41,12 +41,14 @@ def assert_agree(pairs):
         errors = (ours.float() - expected).flatten(1).norm(dim=1)
         sizes = expected.flatten(1).norm(dim=1)
         worst = float((errors / (sizes + sizes.mean())).max())
-        assert worst <= TOLERANCES[ours.dtype], f"relative error {worst:.1e} in {ours.dtype} {tuple(ours.shape)}"
+        assert worst <= (tolerance or TOLERANCES[ours.dtype]), (
+            f"relative error {worst:.1e} in {ours.dtype} {tuple(ours.shape)}"
+        )
 
 
 class Trials:
-    def __init__(self, device, dtype, seed=0):
-        self.device, self.dtype = device, dtype
+    def __init__(self, device, dtype, seed=0, cached=None):
+        self.device, self.dtype, self.cached = device, dtype, cached or dtype
         self.random = random.Random(seed)
         self.generator = torch.Generator(device).manual_seed(seed)
 
@@ -56,10 +58,12 @@ class Trials:
     def tensor(self, values, dtype=torch.int64):
         return torch.tensor(values, dtype=dtype, device=self.device)
 
-    def attention(self, heads, kv_heads, dim, window=None, cross=False, singles=3, longest=200, skipped_blocks=0):
+    def attention(
+        self, heads, kv_heads, dim, window=None, cross=False, singles=3, longest=200, skipped_blocks=0, runs=2
+    ):
         """Single tokens beside chunks of prompts. With `cross`, tokens see any range of keys, or none."""
         pick = self.random.randint
-        counts = [1] * singles + sorted(pick(2, 40) for _ in range(2))
+        counts = [1] * singles + sorted(pick(2, 40) for _ in range(runs))
         lengths = [count + pick(0, longest) for count in counts]
         ranges = [
             sorted((pick(0, length), pick(0, length))) if cross else (0, length - count + index + 1)
@@ -73,7 +77,7 @@ class Trials:
         tables = self.tensor([[next(blocks) for _ in range(n)] + [0] * (max(needed) - n) for n in needed])
         first, end = self.tensor(ranges).T.contiguous()
         starts = self.tensor(list(accumulate(counts, initial=0)))
-        used = self.normal(sum(needed) + 1, BLOCK_SIZE, 2 * kv_heads, dim)
+        used = self.normal(sum(needed) + 1, BLOCK_SIZE, 2 * kv_heads, dim).to(self.cached)
         cache = used.new_empty(skipped_blocks + len(used), *used.shape[1:])
         cache[skipped_blocks:] = used
         queries = self.normal(sum(counts), heads + 2, dim, scale=2)[:, :heads]
@@ -92,7 +96,7 @@ class Trials:
         angles = self.normal(tokens, 1, channels).float()
         rotation = Rotation(angles.cos(), angles.sin(), interleaved)
         qkv = self.normal(tokens, heads + 2 * kv_heads + 1, dim)[:, 1:]
-        used = self.normal(2, BLOCK_SIZE, 2 * kv_heads, dim)
+        used = self.normal(2, BLOCK_SIZE, 2 * kv_heads, dim).to(self.cached)
         cache = used.new_empty(skipped_blocks + 2, *used.shape[1:])
         cache[skipped_blocks:] = used
         slots, expected = self.tensor(self.random.sample(range(2 * BLOCK_SIZE), tokens)), used.float()

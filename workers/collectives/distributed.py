@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from shardline.models.kernels.recording import replayed_whole
 from shardline.models.parallel.group import Group
 
 
@@ -15,11 +16,13 @@ class DistributedGroup(Group):
         self._group = group
         self.uses_nccl = dist.get_backend(group) == "nccl"
 
+    @replayed_whole
     def all_reduce(self, tensor: Tensor) -> Tensor:
         tensor = tensor.contiguous()
         dist.all_reduce(tensor, group=self._group)
         return tensor
 
+    @replayed_whole
     def all_gather(self, tensor: Tensor, sizes: Sequence[int], dim: int = -1) -> Tensor:
         shape = list(tensor.shape)
         shape[dim] = max(sizes)

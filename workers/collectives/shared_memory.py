@@ -12,6 +12,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from shardline.models.kernels.recording import replayed_whole
 from shardline.models.parallel.group import Group
 
 SLOT_BYTES = 8 * 2**20
@@ -47,6 +48,7 @@ class SharedMemoryGroup(Group):
         self._timeout = timeout
         self._views = lru_cache(256)(self._make_views)
 
+    @replayed_whole
     def all_reduce(self, tensor: Tensor) -> Tensor:
         if tensor.nbytes > SLOT_BYTES:
             parts = tensor.flatten().split(SLOT_BYTES // tensor.itemsize)
@@ -58,6 +60,7 @@ class SharedMemoryGroup(Group):
             total += part
         return total
 
+    @replayed_whole
     def all_gather(self, tensor: Tensor, sizes: Sequence[int], dim: int = -1) -> Tensor:
         dim %= tensor.ndim
         shapes = tuple((*tensor.shape[:dim], size, *tensor.shape[dim + 1 :]) for size in sizes)

@@ -23,24 +23,28 @@ class Adapters:
         self._seated: dict[int, Terms] = {}
         self._last_used: dict[int, int] = {}
         self._steps = 0
-        self._stack: Stack | None = None
+        self.stack: Stack | None = None
 
     def admit(self, admissions: Iterable[Admission]) -> None:
         for admission in admissions:
             if (seat := admission.prompt.seat) and seat.factors:
                 self._seated[seat.index] = own_terms(self._model, seat.factors, self._like.dtype)
-                seat.factors = self._stack = None
+                seat.factors = self.stack = None
 
-    def applied(self, step: StepArrays) -> AbstractContextManager[None]:
+    def restack(self, step: StepArrays) -> None:
         if step.seats is None:
-            return nullcontext()
+            return
         self._steps += 1
         self._last_used |= dict.fromkeys(set(step.seats.sequences.tolist()) - {-1}, self._steps)
         recent = {seat for seat, used in self._last_used.items() if self._steps - used < IDLE_STEPS}
-        if not self._stack or self._stack.seats != recent:
-            self._stack = None  # Its memory is free for the next.
-            self._stack = self._stacked({seat: self._seated[seat] for seat in sorted(recent)})
-        return self._stack.applied(Seating(*upload_all(list(step.seats), self._like.device)))
+        if not self.stack or self.stack.seats != recent:
+            self.stack = None  # Its memory is free for the next.
+            self.stack = self._stacked({seat: self._seated[seat] for seat in sorted(recent)})
+
+    def applied(self, step: StepArrays) -> AbstractContextManager[None]:
+        if step.seats is None or not self.stack:
+            return nullcontext()
+        return self.stack.applied(Seating(*upload_all(list(step.seats), self._like.device)))
 
     def _stacked(self, adapters: dict[int, Terms]) -> Stack:
         if self._like.is_cpu and self._like.dtype is torch.float32 and kernels.is_compiled_for_cpu():

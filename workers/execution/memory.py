@@ -26,7 +26,9 @@ GPU_RESERVE_BYTES = 2**30
 """For what the allocator does not see or is yet to be asked for: communicators, kernels, graphs."""
 
 
-def choose_limits(settings: EngineSettings, config: Any, model: Model, like: Tensor, team: Team) -> Limits:
+def choose_limits(
+    settings: EngineSettings, config: Any, model: Model, like: Tensor, cached: torch.dtype, team: Team
+) -> Limits:
     """The replica's limits, with the fewest blocks that any of its ranks has room for. Every rank calls this at once.
 
     On a GPU this also compiles the kernels.
@@ -44,7 +46,7 @@ def choose_limits(settings: EngineSettings, config: Any, model: Model, like: Ten
             settings.media_cache_bytes // (model.media_width * like.itemsize), *(2 * piece.rows for piece in pieces)
         ),
     )
-    block_bytes = math.prod(_cache_shape(model.cache_spec, 1)) * like.itemsize
+    block_bytes = math.prod(_cache_shape(model.cache_spec, 1)) * cached.itemsize
     if like.is_cuda:
         spare = _spare_gpu_bytes(model, limits, like, settings.gpu_memory_share, team)
     else:
@@ -71,7 +73,7 @@ def rehearse(model: Model, limits: Limits, like: Tensor) -> int:
     longest = min(limits.step_tokens // most_rows, limits.context - 1)
     limits = replace(limits, blocks=most_rows * blocks_for(longest + 1) + 1)
     cache = allocate_cache(model.cache_spec, limits.blocks, like)
-    runner = Runner(model, cache, limits, Pipe())
+    runner = Runner(model, like, cache, limits, Pipe())
     costliest = Sampling(max_tokens=1, temperature=1, top_k=50, top_p=0.9, repetition_penalty=1.1, logprobs=1)
 
     def plan_of(rows: int, length: int) -> Plan:

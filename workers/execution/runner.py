@@ -12,22 +12,28 @@ from shardline.workers.execution.graphs import DecodeGraphs, Recorder
 from shardline.workers.execution.rows import RowTable, StepArrays
 from shardline.workers.execution.sampler import Pending, Sampler
 from shardline.workers.execution.staging import upload_all
+from shardline.workers.execution.tapes import DecodeTapes
 from shardline.workers.scheduling.plan import IN_FLIGHT, Plan
 from shardline.workers.settings import Limits
 
 
 class Runner:
-    def __init__(self, model: Model, cache: Tensor, limits: Limits, pipe: Pipe, record: Recorder | None = None) -> None:
-        """`cache` is the layers' caches, stacked. With `record`, decode steps replay graphs."""
+    def __init__(
+        self, model: Model, like: Tensor, cache: Tensor, limits: Limits, pipe: Pipe, record: Recorder | None = None
+    ) -> None:
+        """`like` has the activations' type and device. `cache` is the layers' caches, stacked. With `record`, decode
+        steps replay graphs."""
         self._model = model
         self._caches = cache.unbind()
-        self._device, self._dtype = cache.device, cache.dtype
+        self._device, self._dtype = like.device, like.dtype
         self._pipe = pipe
         self._rows = RowTable(limits.batch, limits.context, model.position_axes)
-        self._encoder = Encoder(model, cache)
-        self._adapters = Adapters(model, cache)
+        self._encoder = Encoder(model, like)
+        self._adapters = Adapters(model, like)
         self._sampler = Sampler(limits.batch, limits.context, self._device)
-        self.graphs = DecodeGraphs(model, self._caches, cache, self._sampler, limits, record) if record else None
+        self.graphs = DecodeGraphs(model, self._caches, like, self._sampler, limits, record) if record else None
+        # Only a CPU's rounded formats have a narrower cache, and only they are compiled throughout.
+        self.tapes = DecodeTapes() if cache.dtype is not like.dtype else None
 
     @torch.inference_mode()
     def launch(self, plan: Plan) -> Pending:
@@ -50,31 +56,35 @@ class Runner:
         if not placement.is_first:
             carried = torch.empty(len(step.rows), model.carry_width, dtype=self._dtype, device=self._device)
             self._pipe.receive(carried)
-        if self.graphs and self.graphs.covers(step):
-            hidden, sampled = self.graphs.run(step, carried), None
-            if not placement.is_last:
-                hidden = hidden.clone()  # The next replay may start before this is sent.
-        else:
-            batch, sampled = self._batch(step, media)
-            with self._adapters.applied(step):
-                hidden = model(batch, carried)
+        hidden = self._forward(step, media, carried)
         if not placement.is_last:
-            self._pipe.send(hidden)
+            self._pipe.send(hidden.clone())  # A replay may overwrite it before it is sent.
         if not placement.is_last or not len(step.sampled):
             return list
         if len(step.sampled) < len(hidden):
-            hidden = hidden[upload_all([step.sampled], self._device)[0] if sampled is None else sampled]
+            hidden = hidden[upload_all([step.sampled], self._device)[0]]
         rows, positions = step.rows[step.sampled].tolist(), (step.offsets[step.sampled] + 1).tolist()
         return self._sampler.sample(model.logits(hidden), rows, positions, plan.masks)
 
-    def _batch(self, step: StepArrays, media: Tensor | None) -> tuple[Batch, Tensor]:
-        """The step on the device, and the tokens whose logits are wanted."""
+    def _forward(self, step: StepArrays, media: Tensor | None, carried: Tensor | None) -> Tensor:
+        if self.graphs and self.graphs.covers(step):
+            return self.graphs.run(step, carried)
+        self._adapters.restack(step)
+
+        def forward() -> Tensor:
+            with self._adapters.applied(step):
+                return self._model.forward(self._batch(step, media), carried)
+
+        return self.tapes.run(forward, step, carried, self._adapters.stack) if self.tapes else forward()
+
+    def _batch(self, step: StepArrays, media: Tensor | None) -> Batch:
+        """The step on the device."""
         pagings = [step.paging] if step.cross is None else [step.paging, step.cross]
-        arrays = [step.token_ids, step.rows, step.offsets, step.positions, step.sampled]
+        arrays = [step.token_ids, step.rows, step.offsets, step.positions]
         for host in pagings:
             arrays += [host.slots, host.tables, host.starts, host.first, host.end]
         arrays += [each for each in (step.media_index, step.tags) if each is not None]
-        token_ids, rows, offsets, positions, sampled, *rest = upload_all(arrays, self._device)
+        token_ids, rows, offsets, positions, *rest = upload_all(arrays, self._device)
         tags = None if step.tags is None else rest.pop()
         if (step.token_ids == IN_FLIGHT).any():
             token_ids = self._sampler.resolve(token_ids, rows, offsets)
@@ -83,4 +93,4 @@ class Runner:
             slots, tables, starts, first, end, *rest = rest
             uploaded.append(Paging(slots, tables, starts, first, end, host.counts, host.lengths))
         media_index, cross = rest[0] if rest else None, None if step.cross is None else uploaded[1]
-        return Batch(token_ids, positions, tags, self._caches, uploaded[0], media, media_index, cross), sampled
+        return Batch(token_ids, positions, tags, self._caches, uploaded[0], media, media_index, cross)

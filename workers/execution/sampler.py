@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional as F
 
 from shardline.models import kernels
 from shardline.models.blocks.pixels import upload
@@ -71,16 +72,14 @@ class Sampler:
 
         vocabulary = logits.shape[1]
         at = torch.arange(max(lengths), device=self._device)
-        # Padding, and placeholders that have no logit, are counted in a spare column.
+        # Padding, and placeholders that have no logit, go to a spare column.
         tokens = self.history[table_rows, : len(at)].long().masked_fill_(at >= length[:, None], vocabulary)
-        tokens.clamp_(max=vocabulary)
-        seen = logits.new_zeros(len(rows), vocabulary + 1, dtype=torch.bool).scatter_(1, tokens, True)[:, :-1]
+        places, logits = (index[:, None], tokens.clamp_(max=vocabulary)), F.pad(logits, (0, 1))
         counts = logits.new_zeros(len(rows), vocabulary + 1)
-        counts = counts.scatter_add_(1, tokens, (at >= prompt_length[:, None]).float())[:, :-1]
-
-        x = logits[index]
-        x = torch.where(seen, torch.where(x > 0, x / repetition, x * repetition), x)
-        return logits.index_copy(0, index, x - frequency * counts - presence * (counts > 0))
+        counts = counts.scatter_add_(1, tokens, (at >= prompt_length[:, None]).float()).gather(1, tokens)
+        x = logits[places]
+        x = torch.where(x > 0, x / repetition, x * repetition)
+        return logits.index_put_(places, x - frequency * counts - presence * (counts > 0))[:, :-1]
 
     def _restrict(self, logits: Tensor, which: list[int], masks: list[bytes]) -> Tensor:
         # A model may have more logits than its tokenizer has tokens, or fewer.

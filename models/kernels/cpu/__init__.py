@@ -1,20 +1,25 @@
-"""Float32 kernels for x86 CPUs. Numba compiles them as this package is imported, and caches them on disk.
+"""Kernels for float32 tensors on x86 CPUs with AVX2.
 
-The cache notices a change only in a kernel's own file: after editing a helper, delete this folder's __pycache__.
+Numba compiles them as this package is imported, and caches them on disk. The cache notices a change only in a kernel's
+own file: after editing a helper, delete this folder's __pycache__.
 """
 
 from shardline.models.kernels.cpu.adapters import add_terms
 from shardline.models.kernels.cpu.attention import full_attention, paged_attention
-from shardline.models.kernels.cpu.elementwise import add_rms_norm, gated, rotate_and_store
-from shardline.models.kernels.cpu.products import panel_product, quantize_rows
+from shardline.models.kernels.cpu.elementwise import activate, add_rms_norm, gated, rotate_and_store
+from shardline.models.kernels.cpu.products import panel_product
+from shardline.models.kernels.cpu.sampling import sample
+from shardline.models.kernels.cpu.tape import Tape
 
 __all__ = [
+    "Tape",
+    "activate",
     "add_rms_norm",
     "add_terms",
     "full_attention",
     "gated",
     "paged_attention",
     "panel_product",
-    "quantize_rows",
     "rotate_and_store",
+    "sample",
 ]

@@ -1,4 +1,4 @@
-"""Attention for runs of tokens, as two matrix products a tile of queries at a time."""
+"""Attention for runs of tokens, as two products in 16-bit integers, a tile of queries at a time."""
 
 from typing import Any
 
@@ -7,12 +7,24 @@ import torch
 from numba import carray
 from torch import Tensor
 
-from shardline.models.kernels.cpu.decoding import attend_singly, slot_of, softmax
-from shardline.models.kernels.cpu.jit import as_bits, floats, from_bits, inlined, integers, kernel, own_run
-from shardline.models.kernels.cpu.lanes import LANES
-from shardline.models.kernels.cpu.tile import float32_tile
+from shardline.models.kernels.cpu.decoding import attend_singly, exponentiate, slot_of
+from shardline.models.kernels.cpu.jit import (
+    as_bits,
+    floats,
+    from_bits,
+    halves,
+    inlined,
+    int32s,
+    integers,
+    keep,
+    kernel,
+    own_run,
+)
+from shardline.models.kernels.cpu.lanes import LANES, load_one
+from shardline.models.kernels.cpu.tile import ROW_HEADER, blank_rows, rounded, scale_for, to_words, w16_x16_tile
 from shardline.models.kernels.layout import Paging
-from shardline.models.kernels.panels import PANEL, TILE_ROWS
+from shardline.models.kernels.panels import PANEL, PANEL_HEADER, TILE_ROWS
+from shardline.models.kernels.plain import attention as plain
 
 NO_WINDOW = 2**40
 
@@ -25,44 +37,77 @@ def paged_attention(queries: Tensor, cache: Tensor, paging: Paging, scale: float
         # The tensors are kept so that their addresses stay good.
         paging.memo["cpu"] = [each.data_ptr() for each in indices], paging.tables.shape[1], singles, indices
     (*indices, starts), table_width, singles, _ = paging.memo["cpu"]
+    singles = 0 if dim % LANES else singles
+    if singles < tokens and cache.dtype is torch.float32:  # Such a cache asks for exact arithmetic.
+        return plain.paged_attention(queries, cache, paging, scale, window)
     queries, result = queries.contiguous(), torch.empty(tokens, heads * dim, dtype=torch.float32)
-    shape = heads, cache.shape[2] // 2, dim, table_width, window or NO_WINDOW, as_bits(scale)
+    shape = heads, cache.shape[2] // 2, dim, table_width, window or NO_WINDOW, as_bits(scale), cache.itemsize
     arguments = queries.data_ptr(), cache.data_ptr(), result.data_ptr(), *indices, *shape
-    if singles := 0 if dim % LANES else singles:
+    if singles:
         attend_singly(True, *arguments, singles)
     if singles < tokens:
         _attend(True, *arguments, starts, singles, len(paging.counts), heads * dim, 2 * shape[1] * dim)
     return result
 
 
-def full_attention(qkv: Tensor) -> Tensor:
+def full_attention(qkv: Tensor, is_exact: bool) -> Tensor:
+    if is_exact:
+        return plain.full_attention(qkv, is_exact)
     images, patches, heads, dim = qkv.shape
     qkv, heads = qkv.contiguous(), heads // 3
     result = qkv.new_empty(images, patches, heads * dim)
     first, end = torch.tensor([[0], [patches]]).repeat(1, images * patches)
     starts = torch.arange(images + 1) * patches
     pointers = qkv.data_ptr(), qkv[0, 0, heads].data_ptr(), result.data_ptr(), 0, first.data_ptr(), end.data_ptr()
-    shape = heads, heads, dim, 0, NO_WINDOW, as_bits(dim**-0.5)
+    shape = heads, heads, dim, 0, NO_WINDOW, as_bits(dim**-0.5), qkv.itemsize
     _attend(True, *pointers, *shape, starts.data_ptr(), 0, images, 3 * heads * dim, 3 * heads * dim)
     return result
 
 
 @inlined
-def _pack(keys: Any, values: Any, source: Any, slots: Any, values_at: int, dim: int) -> None:
-    """One head's keys and values, as panels."""
+def _gather(rows: Any, source: int, slots: Any, dim: int, itemsize: int) -> None:
     for key in range(len(slots)):
+        address = source + slots[key] * itemsize
         for at in range(dim):
-            keys[key // PANEL, at, key % PANEL] = source[slots[key] + at]
-        for panel in range(values.shape[0]):
-            for at in range(min(PANEL, dim - panel * PANEL)):
-                values[panel, key, at] = source[slots[key] + values_at + panel * PANEL + at]
+            rows[key, at] = load_one(halves(address), at) if itemsize == 2 else floats(address)[at]
+
+
+@inlined
+def _pack_keys(rows: Any, count: int, dim: int, panels: int, stride: int, spare_row: int) -> None:
+    """A column for each key."""
+    for key in range(count):
+        to_words(np.int64(rows.ctypes.data) + key * rows.strides[0], dim, spare_row)
+        column = panels + key // PANEL * stride + 4 * (key % PANEL)
+        floats(column)[0] = floats(spare_row)[0]
+        for pair in range(-(-dim // 2)):
+            int32s(column + PANEL_HEADER)[pair * PANEL] = int32s(spare_row + ROW_HEADER)[pair]
+
+
+@inlined
+def _pack_values(rows: Any, count: int, panels: int, stride: int) -> None:
+    """A column for each channel."""
+    scales = np.zeros(rows.shape[1], np.float32)
+    for key in range(count):
+        for at in range(len(scales)):
+            scales[at] += rows[key, at] * rows[key, at]
+    for at in range(len(scales)):
+        scale = floats(panels + at // PANEL * stride)[at % PANEL] = scale_for(scales[at])
+        scales[at] = 1 / scale
+    for pair in range(-(-count // 2)):
+        for panel in range(len(scales) // PANEL):
+            words = int32s(panels + panel * stride + PANEL_HEADER + 4 * pair * PANEL)
+            for at in range(PANEL):
+                column = np.uint64(panel * PANEL + at)
+                even, odd = rows[2 * pair, column] * scales[column], rows[2 * pair + 1, column] * scales[column]
+                words[at] = rounded(even) & 0xFFFF | rounded(odd) << 16
 
 
 @kernel
 def _attend(arguments: Any) -> None:
     """Without tables, a sequence's keys lie in a row, where its queries do."""
-    queries, cache, results, tables, firsts, ends, heads, kv_heads, dim, table_width = carray(arguments, 17)[:10]
-    window, scale, starts, first_sequence, sequences, query_width, slot_width = carray(arguments, 17)[10:]
+    queries, cache, results, tables, firsts, ends, heads, kv_heads, dim, table_width = carray(arguments, 18)[:10]
+    window, scale, itemsize, starts, first_sequence, sequences, query_width, slot_width = carray(arguments, 18)[10:]
+    pairs, channels = -(-dim // 2), -(-dim // PANEL) * PANEL
     for sequence in range(first_sequence, sequences):
         start, count = integers(starts)[sequence], integers(starts)[sequence + 1] - integers(starts)[sequence]
         end = carray(integers(ends + 8 * start), count)
@@ -76,39 +121,51 @@ def _attend(arguments: Any) -> None:
         for key in range(length):
             slots[key] = (slot_of(table, base + key) if tables else start + base + key) * slot_width
 
-        keys = np.zeros((length // PANEL + 1, dim, PANEL), np.float32)
-        values = np.zeros((-(-dim // PANEL), length + 1, PANEL), np.float32)
-        scores, mixed = (
-            np.empty((TILE_ROWS, len(keys) * PANEL), np.float32),
-            np.empty((TILE_ROWS, len(values) * PANEL), np.float32),
-        )
+        width = -(-length // PANEL) * PANEL
+        gathered, mixed = np.zeros((width, channels), np.float32), np.empty((TILE_ROWS, channels), np.float32)
+        scores = np.empty((TILE_ROWS, width + LANES), np.float32)  # The spare lanes stagger the rows in the cache.
         scores_at, mixed_at = np.int64(scores.ctypes.data), np.int64(mixed.ctypes.data)
-        tiles, packed, idle = -(-count // TILE_ROWS), -1, (scores_at, 0)
+        key_memory, keys, key_stride = blank_rows(width // PANEL, PANEL_HEADER + 4 * pairs * PANEL)
+        value_memory, values, value_stride = blank_rows(channels // PANEL, PANEL_HEADER + 2 * width * PANEL)
+        word_memory, words, word_stride = blank_rows(TILE_ROWS, 2 * max(width, channels))
+        tiles, packed, idle = -(-count // TILE_ROWS), -1, (words, 0)
         for task in own_run(heads * tiles):
             head, top = task // tiles, task % tiles * TILE_ROWS
             kv_head = head // (heads // kv_heads)
             if packed != kv_head:
-                _pack(keys, values, floats(cache + 4 * kv_head * dim), slots, kv_heads * dim, dim)
                 packed = kv_head
+                _gather(gathered, cache + itemsize * kv_head * dim, slots, dim, itemsize)
+                _pack_keys(gathered, length, 2 * pairs, keys, key_stride, words)
+                _gather(gathered, cache + itemsize * (kv_heads + kv_head) * dim, slots, dim, itemsize)
+                _pack_values(gathered, length, values, value_stride)
             rows, low, high = min(TILE_ROWS, count - top), length, 0
             for row in range(top, top + rows):
                 low, high = min(low, first[row] - base), max(high, end[row] - base)
+                to_words(
+                    queries + 4 * ((start + row) * query_width + head * dim), dim, words + (row - top) * word_stride
+                )
+            low, high = low // PANEL * PANEL, -(-high // PANEL) * PANEL
 
-            asking = queries + 4 * ((start + top) * query_width + head * dim), query_width
-            for panel in range(low // PANEL, -(-high // PANEL)):
-                into = scores_at + 4 * panel * PANEL, scores.shape[1]
-                float32_tile(rows, dim, asking, np.int64(keys[panel].ctypes.data), into, idle)
+            for key in range(low, high, PANEL):
+                panel, into = keys + key // PANEL * key_stride, (scores_at + 4 * key, scores.strides[0])
+                w16_x16_tile(rows, pairs, (words, word_stride), (panel, panel + PANEL_HEADER), into, idle)
             for row in range(rows):
                 seen_from, seen_to = first[top + row] - base, end[top + row] - base
-                scores[row, low:seen_from] = 0
-                scores[row, seen_to:high] = 0
-                softmax(
-                    floats(scores_at + 4 * (row * scores.shape[1] + seen_from)), seen_to - seen_from, from_bits(scale)
-                )
-            for panel in range(len(values)):
-                weights, into = (scores_at + 4 * low, scores.shape[1]), (mixed_at + 4 * panel * PANEL, mixed.shape[1])
-                float32_tile(rows, high - low, weights, np.int64(values[panel, low:].ctypes.data), into, idle)
+                scores[row, low:seen_from] = -np.inf
+                scores[row, seen_to:high] = -np.inf
+                weights, header = scores_at + row * scores.strides[0] + 4 * low, words + row * word_stride
+                if seen_from == seen_to:
+                    floats(header)[0] = 0
+                    continue
+                mass = exponentiate(floats(weights), high - low, from_bits(scale))
+                to_words(weights, high - low, header)
+                floats(header)[0] /= mass
+            for column in range(0, channels, PANEL):
+                panel, into = values + column // PANEL * value_stride, (mixed_at + 4 * column, mixed.strides[0])
+                seen = panel, panel + PANEL_HEADER + 2 * low * PANEL
+                w16_x16_tile(rows, (high - low) // 2, (words, word_stride), seen, into, idle)
             for row in range(rows):
                 result = floats(results + 4 * ((start + top + row) * heads + head) * dim)
                 for at in range(dim):
                     result[at] = mixed[row, at]
+        keep((key_memory, value_memory, word_memory, scores))

@@ -12,15 +12,18 @@ import torch
 from numba import types
 from numba.extending import intrinsic
 
+from shardline.models.kernels.recording import current_tape
+
 # Sums may be reordered, so that loops vectorise. Infinities keep their meaning.
 OPTIONS = {"cache": True, "fastmath": {"reassoc", "contract", "nsz", "arcp"}, "error_model": "numpy"}
 
 _openmp = ctypes.CDLL(torch._C.__file__)  # Symbols resolve to the OpenMP that PyTorch links.
 _openmp.GOMP_parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
-for _name in ("omp_get_thread_num", "omp_get_num_threads"):
+for _name in ("omp_get_thread_num", "omp_get_num_threads", "GOMP_barrier"):
     llvmlite.binding.add_symbol(_name, ctypes.cast(getattr(_openmp, _name), ctypes.c_void_p).value)
 thread_index: Any = types.ExternalFunction("omp_get_thread_num", types.int32())
 thread_count: Any = types.ExternalFunction("omp_get_num_threads", types.int32())
+barrier: Any = types.ExternalFunction("GOMP_barrier", types.void())
 
 inlined: Callable[[Any], Any] = numba.njit(inline="always", **OPTIONS)
 
@@ -35,11 +38,14 @@ def kernel(function: Callable[[Any], None]) -> Callable[..., None]:
     """`function` gets a pointer to integer arguments, and each thread runs it. Call the result with whether the work
     is worth more than one thread, and then those integers."""
     compiled = numba.cfunc(types.void(types.CPointer(types.int64)), **OPTIONS)(function)
+    address = compiled.address
 
     def launch(is_large: bool, *integers: int) -> None:
         arguments = array("q", integers)
         threads = torch.get_num_threads() if is_large else 1
-        _openmp.GOMP_parallel(compiled.address, arguments.buffer_info()[0], threads, 0)
+        _openmp.GOMP_parallel(address, arguments.buffer_info()[0], threads, 0)
+        if tape := current_tape.get():
+            tape.add_launch(address, arguments)
 
     return launch
 
@@ -58,7 +64,10 @@ def _pointer_to(element: Any) -> Any:
 floats = _pointer_to(types.float32)
 integers = _pointer_to(types.int64)
 int32s = _pointer_to(types.int32)
-uint8s = _pointer_to(types.uint8)
+int16s = _pointer_to(types.int16)
+int8s = _pointer_to(types.int8)
+halves = _pointer_to(types.uint16)
+"""Float16, which only `lanes` can read and write."""
 
 
 def are_dense(*tensors: torch.Tensor) -> bool:
@@ -86,18 +95,7 @@ def from_bits(bits: int) -> Any:
     return _from_bits(np.int32(bits))
 
 
-@inlined
-def exp(x: Any) -> Any:
-    """As exact as float32 allows, in a form that vectorises: a power of two, times a series in what remains."""
-    x = min(max(x, np.float32(-87)), np.float32(88))
-    power = np.floor(x * np.float32(1.4426950408889634) + np.float32(0.5))
-    rest = x - power * np.float32(0.6931471805599453)
-    series = np.float32(1 / 5040)
-    series = series * rest + np.float32(1 / 720)
-    series = series * rest + np.float32(1 / 120)
-    series = series * rest + np.float32(1 / 24)
-    series = series * rest + np.float32(1 / 6)
-    series = series * rest + np.float32(1 / 2)
-    series = series * rest + np.float32(1)
-    series = series * rest + np.float32(1)
-    return series * from_bits((np.int32(power) + 127) << 23)
+@intrinsic
+def keep(_: Any, arrays: Any) -> Any:
+    """Numba frees an array after its last use, and does not count uses of its address."""
+    return types.void(arrays), lambda *_: None

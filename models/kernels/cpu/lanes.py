@@ -1,5 +1,6 @@
 """Sixteen float32 lanes as one value, which LLVM maps onto whatever vector registers the processor has."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +24,11 @@ _LANES = Lanes()
 register_model(Lanes)(lambda manager, kind: models.PrimitiveModel(manager, kind, _VECTOR))
 
 
+def emit_call(builder: Any, name: str, result: Any, *arguments: Any, **options: Any) -> Any:
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments, **options)
+
+
 def emit_load(builder: Any, pointer: Any, index: Any, kind: Any = _VECTOR) -> Any:
     return builder.load(builder.bitcast(builder.gep(pointer, [index]), kind.as_pointer()), align=1)
 
@@ -42,58 +48,104 @@ def emit_multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
 
 def emit_prefetch(builder: Any, pointer: Any, index: Any) -> None:
     """Any address is safe."""
-    kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _WORD, _WORD, _WORD])
     address = builder.bitcast(builder.gep(pointer, [index]), cgutils.voidptr_t)
     for_reading, second_level, as_data = _WORD(0), _WORD(2), _WORD(1)
-    fetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-    builder.call(fetch, [address, for_reading, second_level, as_data])
+    emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, second_level, as_data)
+
+
+def _emit_larger(builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+
+def _emit_exp2(builder: Any, x: Any) -> Any:
+    """A whole power, times a series in what remains."""
+    real = x.type
+    integer = ir.VectorType(_WORD, LANES) if real == _VECTOR else _WORD
+    x = _emit_larger(builder, real(-60.0), x)  # Denormals are slow, and this is as good as zero.
+    x = builder.select(builder.fcmp_ordered("<", real(126.0), x), real(126.0), x)
+    power = emit_call(builder, f"llvm.rint.{f'v{LANES}' if real == _VECTOR else ''}f32", real, x)
+    rest, series = builder.fsub(x, power), None
+    for order in reversed(range(7)):
+        term = real(math.log(2) ** order / math.factorial(order))
+        series = term if series is None else emit_multiply_add(builder, series, rest, term)
+    exponent = builder.shl(builder.add(builder.fptosi(power, integer), integer(127)), integer(23))
+    return builder.fmul(series, builder.bitcast(exponent, real))
 
 
 def _emit_reduce(builder: Any, operation: str, *arguments: Any) -> Any:
-    kind = ir.FunctionType(ir.FloatType(), [argument.type for argument in arguments])
-    reduce = cgutils.get_or_insert_function(builder.module, kind, f"llvm.vector.reduce.{operation}.v{LANES}f32")
-    return builder.call(reduce, arguments, fastmath=_FAST)
+    return emit_call(builder, f"llvm.vector.reduce.{operation}.v{LANES}f32", ir.FloatType(), *arguments, fastmath=_FAST)
 
 
-def _instruction(signature: Any, emit: Callable[..., Any]) -> tuple[Any, Any]:
+def instruction(signature: Any, emit: Callable[..., Any]) -> tuple[Any, Any]:
     return signature, lambda _context, builder, _signature, arguments: emit(builder, *arguments)
 
 
 @intrinsic
 def load(_: Any, pointer: Any, index: Any) -> Any:
-    return _instruction(_LANES(pointer, types.int64), emit_load)
+    """From `floats` or from `halves`."""
+    if pointer.dtype == types.float32:
+        return instruction(_LANES(pointer, types.int64), emit_load)
+    stored = ir.VectorType(ir.HalfType(), LANES)
+    return instruction(
+        _LANES(pointer, types.int64), lambda b, base, at: b.fpext(emit_load(b, base, at, stored), _VECTOR)
+    )
+
+
+@intrinsic
+def load_one(_: Any, pointer: Any, index: Any) -> Any:
+    """From `halves`."""
+    return instruction(
+        types.float32(pointer, types.int64),
+        lambda b, base, at: b.fpext(emit_load(b, base, at, ir.HalfType()), ir.FloatType()),
+    )
 
 
 @intrinsic
 def store(_: Any, pointer: Any, index: Any, value: Any) -> Any:
-    return _instruction(types.void(pointer, types.int64, _LANES), emit_store)
+    return instruction(types.void(pointer, types.int64, _LANES), emit_store)
+
+
+@intrinsic
+def store_one(_: Any, pointer: Any, index: Any, value: Any) -> Any:
+    """To `halves`."""
+    return instruction(
+        types.void(pointer, types.int64, types.float32),
+        lambda b, base, at, x: emit_store(b, base, at, b.fptrunc(x, ir.HalfType())),
+    )
 
 
 @intrinsic
 def splat(_: Any, value: Any) -> Any:
-    return _instruction(_LANES(types.float32), emit_splat)
+    return instruction(_LANES(types.float32), emit_splat)
 
 
 @intrinsic
 def multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
-    return _instruction(_LANES(_LANES, _LANES, _LANES), emit_multiply_add)
+    return instruction(_LANES(_LANES, _LANES, _LANES), emit_multiply_add)
+
+
+@intrinsic
+def exp2(_: Any, x: Any) -> Any:
+    """Of lanes, or of one float in a loop that is to vectorise. As exact as float32 allows."""
+    kind = _LANES if x == _LANES else types.float32
+    return instruction(kind(kind), _emit_exp2)
 
 
 @intrinsic
 def prefetch(_: Any, pointer: Any, index: Any) -> Any:
-    return _instruction(types.void(pointer, types.int64), emit_prefetch)
+    return instruction(types.void(pointer, types.int64), emit_prefetch)
 
 
 @intrinsic
 def total(_: Any, value: Any) -> Any:
-    return _instruction(types.float32(_LANES), lambda b, lanes: _emit_reduce(b, "fadd", ir.FloatType()(0), lanes))
+    return instruction(types.float32(_LANES), lambda b, lanes: _emit_reduce(b, "fadd", ir.FloatType()(0), lanes))
 
 
 @intrinsic
 def larger(_: Any, a: Any, b: Any) -> Any:
-    return _instruction(_LANES(_LANES, _LANES), lambda b, x, y: b.select(b.fcmp_ordered(">", x, y), x, y))
+    return instruction(_LANES(_LANES, _LANES), _emit_larger)
 
 
 @intrinsic
 def largest(_: Any, value: Any) -> Any:
-    return _instruction(types.float32(_LANES), lambda b, lanes: _emit_reduce(b, "fmax", lanes))
+    return instruction(types.float32(_LANES), lambda b, lanes: _emit_reduce(b, "fmax", lanes))

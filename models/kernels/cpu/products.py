@@ -1,68 +1,69 @@
-"""Float32 arithmetic on 16-bit or 8-bit weights, which are fetched while the ones before are multiplied."""
+"""Products in integers, whose instructions do two or four times the work of float32's, between float32 tensors."""
 
 from typing import Any
 
-import numpy as np
 import torch
 from numba import carray
 from torch import Tensor
 
-from shardline.models.kernels.cpu.jit import floats, from_bits, int32s, kernel, own_run, uint8s
-from shardline.models.kernels.cpu.tile import float16_tile, int8_tile
-from shardline.models.kernels.panels import PANEL, TILE_ROWS, Panels
+from shardline.models.kernels.cpu.jit import inlined, integers, keep, kernel, own_run
+from shardline.models.kernels.cpu.tile import blank_rows, to_bytes, to_words, w8_x8_tile, w8_x16_tile, w16_x16_tile
+from shardline.models.kernels.panels import PANEL, PANEL_HEADER, TILE_ROWS, Format, Panels
 
-BLOCK_ROWS = 6 * TILE_ROWS
+BLOCK_ROWS = 8 * TILE_ROWS
 """So many rows stay in the processor's cache while all the panels pass."""
 
 
-def panel_product(x: Tensor, panels: Panels) -> Tensor:
-    weights, scales, bias, inputs, outputs = panels
+def panel_product(x: Tensor, panels: Panels, starts: Tensor | None = None) -> Tensor:
+    data, format, inputs, outputs = panels
     *leading, depth = x.shape
     assert depth == inputs
     x, columns = x.contiguous(), outputs + -outputs % PANEL
-    result = torch.empty(*leading, columns, dtype=torch.float32)
-    pointers = x.data_ptr(), weights.data_ptr(), scales.data_ptr(), bias.data_ptr(), result.data_ptr()
-    _multiply(inputs * outputs > 2**16, *pointers, x.numel() // inputs, inputs, columns, weights.itemsize)
+    result = (torch.empty if starts is None else torch.zeros)(*leading, columns, dtype=torch.float32)
+    pointers = x.data_ptr(), data.data_ptr(), result.data_ptr(), 0 if starts is None else starts.data_ptr()
+    count = x.numel() // inputs if starts is None else len(data)
+    _multiply(inputs * outputs > 2**16, *pointers, count, inputs, *data.shape[-2:], format)
     return result if columns == outputs else result[..., :outputs].contiguous()
+
+
+@inlined
+def _multiply_rows(x: int, data: int, result: int, rows: int, shape: Any) -> None:
+    inputs, panels, panel_bytes, format = shape
+    steps, out_stride = -(-inputs // 4) * (1 if format == Format.W8_X8 else 2), 4 * panels * PANEL
+    memory, block, stride = blank_rows(min(rows, BLOCK_ROWS), 4 * steps)
+    held = -1
+    for task in own_run(-(-rows // BLOCK_ROWS) * panels):
+        top, panel = task // panels * BLOCK_ROWS, data + task % panels * panel_bytes
+        height = min(BLOCK_ROWS, rows - top)
+        if held != top:  # Each thread rounds for itself, which is sooner done than waiting for another.
+            held = top
+            for row in range(height):
+                if format == Format.W8_X8:
+                    to_bytes(x + 4 * (top + row) * inputs, inputs, block + row * stride)
+                else:
+                    to_words(x + 4 * (top + row) * inputs, inputs, block + row * stride)
+        tiles, weights = -(-height // TILE_ROWS), (panel, panel + PANEL_HEADER)
+        for index in range(tiles):
+            first = index * TILE_ROWS
+            count, some = min(TILE_ROWS, height - first), (block + first * stride, stride)
+            out = result + (top + first) * out_stride + 4 * (task % panels) * PANEL, out_stride
+            ahead = panel + panel_bytes + index * panel_bytes // tiles, -(-panel_bytes // (tiles * steps))
+            if format == Format.W16_X16:
+                w16_x16_tile(count, steps, some, weights, out, ahead)
+            elif format == Format.W8_X16:
+                w8_x16_tile(count, steps, some, weights, out, ahead)
+            else:
+                w8_x8_tile(count, steps, some, weights, out, ahead)
+    keep(memory)
 
 
 @kernel
 def _multiply(arguments: Any) -> None:
-    x, weights, scales, bias, result, rows, inputs, columns, itemsize = carray(arguments, 9)
-    panels, panel_bytes = columns // PANEL, inputs * PANEL * itemsize
-    for task in own_run(-(-rows // BLOCK_ROWS) * panels):
-        top, column = task // panels * BLOCK_ROWS, task % panels * PANEL
-        panel, tiles = weights + task % panels * panel_bytes, -(-min(BLOCK_ROWS, rows - top) // TILE_ROWS)
-        for index in range(tiles):
-            first = top + index * TILE_ROWS
-            count, out = min(TILE_ROWS, rows - first), result + 4 * (first * columns + column)
-            ahead = panel + panel_bytes + index * panel_bytes // tiles, -(-PANEL * itemsize // tiles)
-            if itemsize == 1:
-                int8_tile(count, inputs, (x + 4 * first * inputs, inputs), panel, (out, columns), ahead)
-            else:
-                float16_tile(count, inputs, (x + 4 * first * inputs, inputs), panel, (out, columns), ahead)
-            for row in range(count):
-                y = floats(out + 4 * row * columns)
-                for at in range(PANEL):
-                    y[at] = y[at] * floats(scales)[column + at] + floats(bias)[column + at]
-
-
-def quantize_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
-    rows = rows.contiguous()
-    narrow, scales = torch.empty_like(rows, dtype=torch.uint8), rows.new_empty(len(rows), 1)
-    _quantize(True, rows.data_ptr(), narrow.data_ptr(), scales.data_ptr(), *rows.shape)
-    return narrow, scales
-
-
-@kernel
-def _quantize(arguments: Any) -> None:
-    source, target, scales, rows, width = carray(arguments, 5)
-    for row in own_run(rows):
-        x, y = floats(source + 4 * row * width), uint8s(target + row * width)
-        # Without their sign, floats order as their bits do, and a maximum of integers vectorises.
-        bits, most = int32s(source + 4 * row * width), np.int32(0)
-        for at in range(width):
-            most = max(most, np.int32(bits[at] & 0x7FFFFFFF))
-        scale = floats(scales)[row] = max(from_bits(most), np.float32(1e-30)) / np.float32(127)
-        for at in range(width):
-            y[at] = np.uint8(np.int32(np.rint(x[at] / scale)) + 128)
+    """`count` is of rows, or with `starts` of matrices."""
+    x, data, result, starts, count, inputs, panels, panel_bytes, format = carray(arguments, 9)
+    for matrix in range(count if starts else 1):
+        first, end = (integers(starts)[matrix], integers(starts)[matrix + 1]) if starts else (0, count)
+        if first < end:
+            rows, out = x + 4 * first * inputs, result + 4 * first * panels * PANEL
+            own = data + matrix * panels * panel_bytes
+            _multiply_rows(rows, own, out, end - first, (inputs, panels, panel_bytes, format))

@@ -31,8 +31,9 @@ def paged_attention(queries: Tensor, cache: Tensor, paging: Paging, scale: float
     return results[0] if len(results) == 1 else torch.cat(results)
 
 
-def full_attention(qkv: Tensor) -> Tensor:
-    """Within each image, from [images, patches, 3 * heads, dim] to [images, patches, heads * dim]."""
+def full_attention(qkv: Tensor, is_exact: bool) -> Tensor:
+    """Within each image, from [images, patches, 3 * heads, dim] to [images, patches, heads * dim]. Unless `is_exact`,
+    an implementation may round float32 to 16 bits."""
     queries, keys, values = qkv.transpose(1, 2).chunk(3, 1)
     return F.scaled_dot_product_attention(queries, keys, values).transpose(1, 2).flatten(2)
 
@@ -40,7 +41,8 @@ def full_attention(qkv: Tensor) -> Tensor:
 def _attend(queries: Tensor, cache: Tensor, run: Run, scale: float) -> Tensor:
     sequences, _, count, length = run.mask.shape
     dim = queries.shape[-1]
-    keys, values = cache.index_select(0, run.blocks).view(sequences, length, -1, dim).transpose(1, 2).chunk(2, 1)
+    gathered = cache.index_select(0, run.blocks).to(queries.dtype)
+    keys, values = gathered.view(sequences, length, -1, dim).transpose(1, 2).chunk(2, 1)
     if count == 1:
         # The heads that share a key act as that many queries, so the key is read once.
         grouped = queries.view(sequences, keys.shape[1], -1, dim)

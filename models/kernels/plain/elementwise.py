@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from shardline.models.kernels.layout import Rotation
+from shardline.models.kernels.layout import HALF_MAX, Rotation
 
 # By the names that configs use.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -23,6 +23,11 @@ def add_rms_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float)
     """The norm of x + residual, and that sum."""
     total = x if residual is None else x + residual
     return torch.rms_norm(total, weight.shape, weight, eps), total
+
+
+def activate(x: Tensor, activation: str) -> Tensor:
+    """`x` may be overwritten."""
+    return ACTIVATIONS[activation](x)
 
 
 def gated(x: Tensor, activation: str) -> Tensor:
@@ -50,4 +55,6 @@ def rotate_and_store(qkv: Tensor, rotation: Rotation, cache: Tensor, slots: Tens
 
 
 def store(keys_and_values: Tensor, cache: Tensor, slots: Tensor) -> None:
+    if keys_and_values.dtype is not cache.dtype:
+        keys_and_values = keys_and_values.clamp(-HALF_MAX, HALF_MAX).half()
     cache.flatten(0, 1).index_copy_(0, slots, keys_and_values)

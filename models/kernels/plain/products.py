@@ -1,17 +1,20 @@
 """The product with weights in panels."""
 
-import torch
+from itertools import pairwise
+
 from torch import Tensor
+from torch.nn import functional as F
 
-from shardline.models.kernels.panels import Panels, to_int8
-
-
-def panel_product(x: Tensor, panels: Panels) -> Tensor:
-    weights = panels.weights.transpose(0, 1).flatten(1).float()
-    return (x @ weights * panels.scales + panels.bias)[..., : panels.outputs].contiguous()
+from shardline.models.kernels.panels import Panels, from_panels
 
 
-def quantize_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """A matrix in unsigned bytes where 128 stands for 0, and the scales, as [rows, 1], that restore it."""
-    narrow, scales = to_int8(rows)
-    return narrow.view(torch.uint8) ^ 128, scales
+def panel_product(x: Tensor, panels: Panels, starts: Tensor | None = None) -> Tensor:
+    """This one leaves the inputs unrounded. With `starts`, the panels are a stack of matrices, each for the rows from
+    its start to the next, and the rows before the first give zeros."""
+    if starts is None:
+        return F.linear(x, *from_panels(panels))
+    result = x.new_zeros(len(x), panels.outputs)
+    for data, (start, end) in zip(panels.data, pairwise(starts.tolist()), strict=True):
+        if start < end:
+            result[start:end] = panel_product(x[start:end], panels._replace(data=data))
+    return result
