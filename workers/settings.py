@@ -1,5 +1,6 @@
 """How one replica runs."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -57,6 +58,8 @@ class Limits:
     blocks: int
     media_rows: int
     """How many embeddings of encoded media the ranks keep."""
+    adapter_values: float = math.inf
+    """How many values of adapters each rank has room for."""
 
     def context_for(self, prompt: Prompt) -> int:
         """The most tokens in this prompt and its answer. A request must fit in the KV cache by itself."""

@@ -15,7 +15,7 @@ from shardline.models.errors import InputError
 from shardline.workers.collectives.wire import Channel, Listener
 from shardline.workers.engine import Engine
 from shardline.workers.requests import Request
-from shardline.workers.scheduling.seats import Seats
+from shardline.workers.scheduling.seats import Room, Seats
 
 
 class Peer:
@@ -57,7 +57,8 @@ class Port:
         self._pieces: LRUCache[bytes, Piece] = LRUCache(
             engine.shard.settings.media_cache_bytes, lambda piece: piece.size
         )
-        self._seats = Seats(engine.shard.settings.model)
+        settings, limits = engine.shard.settings, engine.shard.limits
+        self._seats = Seats(settings.model, room=Room(limits.adapter_values, settings.tp, settings.pp))
         self._unseated: dict[int, Request] = {}
         threading.Thread(target=self._accept, daemon=True).start()
 

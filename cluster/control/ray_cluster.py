@@ -41,7 +41,7 @@ class RayCluster:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 text=True,
-                # Ctrl-C must reach the gateway alone, so that it can drain. Linux weighs niceness only within a session.
+                # Ctrl-C must reach the gateway alone, so that it can drain. Niceness counts only within a session.
                 process_group=0,
             )
 

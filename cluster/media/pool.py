@@ -7,6 +7,8 @@ import signal
 import sys
 from typing import NamedTuple
 
+import psutil
+
 from shardline.cluster import streams
 from shardline.cluster.config import ClusterConfig
 from shardline.cluster.media.job import Job
@@ -70,13 +72,12 @@ class MediaPool:
 
     async def _run(self, job: Job) -> list[Item] | InputError:
         worker, limit = await self._worker(), self._config.limits.decode_seconds
-        worker.writer.write(pack(job))
         try:
-            result: list[Item] | InputError = await asyncio.wait_for(streams.receive(worker.reader), limit)
+            result = await _decoded(worker, job, limit)
         except TimeoutError:
             os.kill(worker.pid, signal.SIGKILL)
             result = InputError(f"The {job.modality} took longer to decode than the limit of {limit} s.")
-        except OSError:
+        except (OSError, psutil.NoSuchProcess):
             result = InputError(f"The {job.modality} crashed its decoder.")
         else:
             self._idle.append(worker)
@@ -91,3 +92,19 @@ class MediaPool:
             worker.writer.close()
         reader, writer = await streams.connect(await self.start())
         return Worker(reader, writer, pid=await streams.receive(reader))
+
+
+async def _decoded(worker: Worker, job: Job, seconds: float) -> list[Item] | InputError:
+    """The time that a worker waits for a busy processor is not its file's fault, and does not count."""
+    process = psutil.Process(worker.pid)
+    began = sum(process.cpu_times()[:2])
+    worker.writer.write(pack(job))
+    reply = asyncio.ensure_future(streams.receive(worker.reader))
+    while not (await asyncio.wait([reply], timeout=seconds))[0]:
+        seconds -= (now := sum(process.cpu_times()[:2])) - began
+        began = now
+        if seconds < 1 or process.status() != psutil.STATUS_RUNNING:
+            reply.cancel()
+            raise TimeoutError
+    result: list[Item] | InputError = reply.result()
+    return result

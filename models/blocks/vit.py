@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from shardline.models import kernels
+from shardline.models.blocks.convolution import StridedConvolution
 from shardline.models.blocks.mlp import MLP
 from shardline.models.parallel.group import Group
-from shardline.models.parallel.layers import Cut, Linear, QKVLinear, RowLinear
+from shardline.models.parallel.layers import QKVLinear, RowLinear
 from shardline.models.parallel.split import own_heads
 
 
@@ -37,17 +38,10 @@ class VisionLayer(nn.Module):
         return self.mlp(self.layer_norm2(x)).add_(x)
 
 
-class PatchEmbedding(Linear):
-    """A convolution whose stride is its size, as the matrix product that it is."""
-
+class PatchEmbedding(StridedConvolution):
     def __init__(self, patch: int, width: int, bias: bool) -> None:
-        super().__init__(3 * patch * patch, width, bias)
+        super().__init__(3, width, (patch, patch), bias)
         self.patch = patch
-
-    def cuts(self, path: str, parameter: str) -> list[Cut]:
-        if parameter == "bias":
-            return super().cuts(path, parameter)
-        return [Cut(f"{path}.weight", (len(self.weight), 3, self.patch, self.patch))]
 
     def forward(self, pixels: Tensor) -> Tensor:
         patches = pixels.unfold(2, self.patch, self.patch).unfold(3, self.patch, self.patch)

@@ -30,6 +30,7 @@ class Adapters:
             if (seat := admission.prompt.seat) and seat.factors:
                 self._seated[seat.index] = own_terms(self._model, seat.factors, self._like.dtype)
                 seat.factors = self.stack = None
+                self._last_used.clear()  # Idle adapters may have given up their room to this one.
 
     def restack(self, step: StepArrays) -> None:
         if step.seats is None:

@@ -55,6 +55,9 @@ def choose_limits(
     blocks = min(team.exchange(blocks))
     if blocks < 2:
         raise SetupError("The weights leave no GPU memory for a KV cache; raise the tensor-parallel size.")
+    if like.is_cuda:
+        left = spare - blocks * block_bytes + _unshared_gpu_bytes(like, settings.gpu_memory_share, team)
+        limits = replace(limits, adapter_values=max(0, min(team.exchange(left))) // like.itemsize)
     return replace(limits, blocks=blocks)
 
 
@@ -111,6 +114,12 @@ def _spare_gpu_bytes(model: Model, limits: Limits, like: Tensor, share: float, t
     sharers = [need for other, need in team.exchange((card, needed)) if other == card]
     free, total = torch.cuda.mem_get_info()
     return (int(free - total * (1 - share)) - sum(sharers)) // len(sharers)
+
+
+def _unshared_gpu_bytes(like: Tensor, share: float, team: Team) -> int:
+    """This rank's part of what `share` leaves of its card."""
+    card = torch.cuda.get_device_properties(like.device)
+    return int(card.total_memory * (1 - share)) // team.exchange(str(card.uuid)).count(str(card.uuid))
 
 
 def _cache_shape(spec: CacheSpec, blocks: int) -> tuple[int, ...]:
