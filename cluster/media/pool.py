@@ -101,9 +101,9 @@ async def _decoded(worker: Worker, job: Job, seconds: float) -> list[Item] | Inp
     worker.writer.write(pack(job))
     reply = asyncio.ensure_future(streams.receive(worker.reader))
     while not (await asyncio.wait([reply], timeout=seconds))[0]:
-        seconds -= (now := sum(process.cpu_times()[:2])) - began
-        began = now
-        if seconds < 1 or process.status() != psutil.STATUS_RUNNING:
+        used = sum(process.cpu_times()[:2]) - began
+        began, seconds = began + used, seconds - used
+        if not used or seconds < 1:
             reply.cancel()
             raise TimeoutError
     result: list[Item] | InputError = reply.result()
