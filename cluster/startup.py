@@ -1,5 +1,6 @@
 """Shortens a process's start."""
 
+import atexit
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,4 +15,5 @@ def collector_paused() -> Iterator[None]:
         yield
     finally:
         gc.freeze()
+        atexit.register(gc.unfreeze)  # Or Triton reports its objects as leaked.
         gc.enable()

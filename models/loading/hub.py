@@ -17,8 +17,15 @@ WEIGHTS = ["model*.safetensors"]
 class Progress(tqdm):
     """Appears only once a download takes a while, so that a cached model prints nothing."""
 
+    monitor_interval = 0  # Its thread would outlive the bar, in a process that forks decoders.
+
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options | {"delay": 2})  # type: ignore[no-untyped-call]
+
+    def refresh(self, *arguments: Any, **options: Any) -> None:
+        # The hub renames its bars as it ends, which would draw them despite the delay.
+        if not self.disable and self.format_dict["elapsed"] >= self.delay:
+            super().refresh(*arguments, **options)
 
 
 def locate(model: str, weights: bool = True) -> Path:

@@ -1,5 +1,6 @@
 """Collectives between CPU ranks of one host, some thirty times quicker than gloo at the sizes of a decode step."""
 
+import ctypes
 import math
 import mmap
 import os
@@ -25,7 +26,8 @@ AVAILABLE = sys.platform == "linux" and platform.machine() == "x86_64"
 
 def create_segment(ranks: int) -> int:
     """A descriptor of memory that has no name, so nothing is left behind however the ranks end."""
-    descriptor = os.memfd_create("shardline-collectives")
+    # Conda's Python is built without os.memfd_create. 1 is MFD_CLOEXEC.
+    descriptor: int = ctypes.CDLL(None).memfd_create(b"shardline-collectives", 1)
     os.ftruncate(descriptor, ranks * (8 * COUNTER_STRIDE + 2 * SLOT_BYTES))
     return descriptor
 
