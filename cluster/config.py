@@ -47,6 +47,8 @@ class ModelSpec(EngineSettings):
             raise SetupError(f"max_replicas ({self.max_replicas}) must not be less than replicas ({self.replicas}).")
         if not 0 < self.gpu_memory_share <= 1:
             raise SetupError(f"gpu_memory_share must be above 0 and at most 1, not {self.gpu_memory_share}.")
+        if not 0 <= self.stream_seconds <= 1:
+            raise SetupError(f"stream_seconds must be from 0 to 1, not {self.stream_seconds}.")
         for each in fields(self):
             if get_origin(each.type) is Literal and getattr(self, each.name) not in get_args(each.type):
                 raise SetupError(f"{each.name} must be one of {', '.join(get_args(each.type))}.")

@@ -40,6 +40,8 @@ class EngineSettings:
     gpu_memory_share: float = 0.9
     prefix_cache: bool = True
     cuda_graphs: bool = True
+    stream_seconds: float = 0.03
+    """Tokens that come faster than this share a message. An answer's first and last never wait."""
 
     @property
     def ranks(self) -> int:

@@ -1,5 +1,6 @@
-"""Rank 0's side of the links to gateways. It drives the engine, with one message to each gateway a step."""
+"""Rank 0's side of the links to gateways. It drives the engine, with at most one message to each gateway a step."""
 
+import contextlib
 import itertools
 import queue
 import threading
@@ -21,12 +22,20 @@ from shardline.workers.scheduling.seats import Room, Seats
 class Peer:
     """A gateway. Its own threads read and write, so that a slow one never holds up the engine."""
 
-    def __init__(self, channel: Channel, inbox: "queue.SimpleQueue[tuple[Peer, list[Any] | None]]") -> None:
+    def __init__(
+        self, channel: Channel, inbox: "queue.SimpleQueue[tuple[Peer, list[Any] | None]]", pause: float
+    ) -> None:
         self.engine_ids: dict[int, int] = {}
-        self.outbox: queue.SimpleQueue[list[Any] | None] = queue.SimpleQueue()
-        self._channel, self._inbox = channel, inbox
+        self._outbox: queue.SimpleQueue[list[Any] | None] = queue.SimpleQueue()
+        self._urgent = threading.Event()
+        self._channel, self._inbox, self._pause = channel, inbox, pause
         for work in (self._read, self._write):
             threading.Thread(target=work, daemon=True).start()
+
+    def send(self, replies: list[Any], is_urgent: bool) -> None:
+        self._outbox.put(replies)
+        if is_urgent:
+            self._urgent.set()
 
     def _read(self) -> None:
         try:
@@ -34,15 +43,20 @@ class Peer:
                 self._inbox.put((self, self._channel.receive()))
         except OSError:
             self._inbox.put((self, None))
-            self.outbox.put(None)
+            self._outbox.put(None)
             self._channel.close()
 
     def _write(self) -> None:
-        try:
-            while (replies := self.outbox.get()) is not None:
+        with contextlib.suppress(OSError):  # The reader reports it.
+            while (replies := self._outbox.get()) is not None:
+                self._urgent.clear()
+                while not self._outbox.empty():
+                    if (more := self._outbox.get()) is None:
+                        return
+                    replies += more
                 self._channel.send(replies)
-        except OSError:
-            pass  # The reader reports it.
+                # A message to a client costs the same whatever it holds, and more than a small model's token does.
+                self._urgent.wait(self._pause)
 
 
 class Port:
@@ -52,6 +66,7 @@ class Port:
         self.address = self._listener.address
         self._inbox: queue.SimpleQueue[tuple[Peer, list[Any] | None]] = queue.SimpleQueue()
         self._owners: dict[int, tuple[Peer, int]] = {}
+        self._unanswered: set[int] = set()
         self._engine_ids = itertools.count()
         self._replies: defaultdict[Peer, list[Any]] = defaultdict(list)
         self._pieces: LRUCache[bytes, Piece] = LRUCache(
@@ -74,19 +89,22 @@ class Port:
             while not self._engine.is_busy or not self._inbox.empty():
                 self._receive(*self._inbox.get())
                 self._seat_waiting()
-                self._flush()
+                self._flush(is_urgent=True)
             yield
-            for output in self._engine.step():
+            outputs = self._engine.step()
+            is_urgent = any(output.finish or output.request_id in self._unanswered for output in outputs)
+            for output in outputs:
+                self._unanswered.discard(output.request_id)
                 peer, request_id = self._owners[output.request_id]
                 self._replies[peer].append(output._replace(request_id=request_id))
                 if output.finish:
                     self._forget(output.request_id)
             self._seat_waiting()
-            self._flush()
+            self._flush(is_urgent)
 
     def _accept(self) -> None:
         while True:
-            Peer(self._listener.accept(), self._inbox)
+            Peer(self._listener.accept(), self._inbox, self._engine.shard.settings.stream_seconds)
 
     def _receive(self, peer: Peer, messages: list[Any] | None) -> None:
         for message in map(Cancel, list(peer.engine_ids)) if messages is None else messages:
@@ -107,6 +125,7 @@ class Port:
         request.id = next(self._engine_ids)
         peer.engine_ids[request_id] = request.id
         self._owners[request.id] = peer, request_id
+        self._unanswered.add(request.id)
         if request.prompt.adapter:
             self._unseated[request.id] = request
         else:
@@ -134,10 +153,11 @@ class Port:
     def _forget(self, engine_id: int) -> None:
         peer, request_id = self._owners.pop(engine_id)
         del peer.engine_ids[request_id]
+        self._unanswered.discard(engine_id)
         self._unseated.pop(engine_id, None)
         self._seats.leave(engine_id)
 
-    def _flush(self) -> None:
+    def _flush(self, is_urgent: bool) -> None:
         while self._replies:
             peer, replies = self._replies.popitem()
-            peer.outbox.put(replies)
+            peer.send(replies, is_urgent)

@@ -7,6 +7,7 @@ import argparse
 import asyncio
 import contextlib
 import io
+import json
 import os
 import shlex
 import signal
@@ -47,7 +48,10 @@ def over(open_target):
 
 @contextlib.contextmanager
 def shardline(flags, folder):
-    with tempfile.TemporaryDirectory() as logs, Serving(logs, folder, *flags.split()) as server:
+    arguments, config = [folder, *flags.split()], None
+    if flags.startswith("{"):
+        arguments, config = [], {"models": [{"model": folder, **json.loads(flags)}]}
+    with tempfile.TemporaryDirectory() as logs, Serving(logs, *arguments, config=config) as server:
         yield over(lambda: targets.grpc(address=server.address))
 
 
@@ -106,7 +110,7 @@ def transformers(folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--serve", action="append", default=[], metavar="=FLAGS", help="`shardline serve` with these")
+    parser.add_argument("--serve", action="append", default=[], metavar="=FLAGS", help="or a model's keys in JSON")
     parser.add_argument("--peer", action="append", default=[], metavar="NAME=COMMAND", help="with {port} in it")
     parser.add_argument("--engine", action="store_true")
     parser.add_argument("--transformers", action="store_true")
