@@ -29,7 +29,9 @@ class Worker(NamedTuple):
 class MediaPool:
     def __init__(self, config: ClusterConfig) -> None:
         self._config = config
-        self._slots = asyncio.Semaphore(config.limits.decoders or min(max(2, (os.cpu_count() or 1) // 2), 16))
+        size = config.limits.decoders or min(max(2, (os.cpu_count() or 1) // 2), 16)
+        self._slots = asyncio.Semaphore(size)
+        self._running: set[asyncio.Task[list[Item] | InputError]] = set()
         self._idle: list[Worker] = []
         self._parent: asyncio.subprocess.Process | None = None
         self._address: Address | None = None
@@ -57,6 +59,8 @@ class MediaPool:
         await self._slots.acquire()
         # A job that has begun keeps its slot to the end, even if nobody waits for it any more.
         running = asyncio.create_task(self._run(job))
+        self._running.add(running)
+        running.add_done_callback(self._running.discard)
         running.add_done_callback(lambda _: self._slots.release())
         result = await asyncio.shield(running)
         if isinstance(result, InputError):
@@ -73,7 +77,7 @@ class MediaPool:
     async def _run(self, job: Job) -> list[Item] | InputError:
         worker, limit = await self._worker(), self._config.limits.decode_seconds
         try:
-            result = await _decoded(worker, job, limit)
+            result = await _decoded(worker, (job, len(self._running)), limit)
         except TimeoutError:
             os.kill(worker.pid, signal.SIGKILL)
             result = InputError(f"The {job.modality} took longer to decode than the limit of {limit} s.")
@@ -94,11 +98,11 @@ class MediaPool:
         return Worker(reader, writer, pid=await streams.receive(reader))
 
 
-async def _decoded(worker: Worker, job: Job, seconds: float) -> list[Item] | InputError:
+async def _decoded(worker: Worker, task: tuple[Job, int], seconds: float) -> list[Item] | InputError:
     """The time that a worker waits for a busy processor is not its file's fault, and does not count."""
     process = psutil.Process(worker.pid)
     began = sum(process.cpu_times()[:2])
-    worker.writer.write(pack(job))
+    worker.writer.write(pack(task))
     reply = asyncio.ensure_future(streams.receive(worker.reader))
     while not (await asyncio.wait([reply], timeout=seconds))[0]:
         used = sum(process.cpu_times()[:2]) - began

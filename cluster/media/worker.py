@@ -4,12 +4,14 @@ It forks once for each connection, and ends with its workers when its standard i
 """
 
 import contextlib
+import math
 import os
 import pickle
 import resource
 import select
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
@@ -28,8 +30,8 @@ with collector_paused():
     from shardline.models.loading.hub import locate
     from shardline.models.registry import load_prompter
 
-NICENESS = 10
-"""A flood of files must not slow the streams that are running."""
+NICENESS, NICENESS_STEP = 10, 1.25
+"""Linux gives this niceness a tenth of a core that a rank wants, and divides that share by the step for each one more."""
 
 
 def main() -> None:
@@ -55,15 +57,18 @@ def main() -> None:
 
 
 def work(channel: Channel, config: ClusterConfig) -> None:
-    os.nice(NICENESS)
     most = psutil.Process().memory_info().vms + config.limits.decode_bytes
     with contextlib.suppress(ValueError):  # A lower limit is in force already.
         resource.setrlimit(resource.RLIMIT_AS, (most, most))
     channel.send(os.getpid())
     while True:
-        job: Job = channel.receive()
+        job, crowd = channel.receive()
+        # All of a rank's threads wait while one is displaced, so the files being decoded divide that tenth among them.
+        # Niceness cannot be taken back, but it belongs to a thread.
+        niceness = NICENESS + round(math.log(crowd, NICENESS_STEP))
         try:
-            channel.send(process(job, config))
+            with ThreadPoolExecutor(initializer=os.nice, initargs=(niceness,)) as thread:
+                channel.send(thread.submit(process, job, config).result())
         except InputError as error:
             channel.send(error)
         except MemoryError:

@@ -74,21 +74,23 @@ def longest_gap(cluster):
 
 def flood(cluster):
     """Photographs of 50 megapixels, cut short at their end, so that each costs a whole decoding and no tower's time."""
-    files = [photograph(50)[:-2000]] * 24
+    file = photograph(50)[:-2000]
     health = health_pb2_grpc.HealthStub(grpc.insecure_channel(cluster.address))
 
     def watch():
-        stream, checks = cluster.client.stream(words(10), max_tokens=150, ignore_eos=True), []
-        began = time.perf_counter()
-        for _ in stream:
+        checks, began = [], time.perf_counter()
+        for _ in cluster.client.stream(words(10), max_tokens=600, ignore_eos=True):
             checks.append(timeit.timeit(lambda: health.Check(health_pb2.HealthCheckRequest()), number=1))
-        return f"{150 / (time.perf_counter() - began):.0f} tokens/s, slowest health check {max(checks) * 1000:.0f} ms"
+        return f"{600 / (time.perf_counter() - began):.0f} tokens/s, slowest health check {max(checks) * 1000:.0f} ms"
 
-    quiet = watch()
-    with ThreadPoolExecutor(len(files)) as pool:
-        for index, file in enumerate(files):
-            pool.submit(cluster.client.generate, "Describe.", images=file[: -1 - index])
-        print(f"a stream alone: {quiet}; in a flood of photographs: {watch()}", flush=True)
+    for _ in range(3):
+        quiet = watch()
+        with ThreadPoolExecutor(24) as pool:
+            sent = [pool.submit(cluster.client.generate, "Describe.", images=file[: -next(fresh)]) for _ in range(24)]
+            flooded = watch()
+            assert not all(each.done() for each in sent), "the flood ended before the stream"
+        assert all("truncated" in str(each.exception()) for each in sent)
+        print(f"a stream alone: {quiet}; in a flood of photographs: {flooded}", flush=True)
 
 
 if __name__ == "__main__":
