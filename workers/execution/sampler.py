@@ -25,6 +25,8 @@ class Sampler:
         self._device = device
         self.history = torch.empty(rows, context, dtype=torch.int32, device=device)
         """Each row's tokens. A step finds its input here while the step that sampled it is still in flight."""
+        self._bans = (torch.arange(256)[:, None] >> torch.arange(8) & 1).float().log().to(device)
+        """For each byte of a mask, what it adds to eight logits."""
         self._sampling: dict[int, Sampling] = {}
         self._prompt_lengths: dict[int, int] = {}
 
@@ -42,20 +44,21 @@ class Sampler:
     def sample(
         self, logits: Tensor, rows: list[int], positions: list[int], masks: Mapping[int, bytes] | None = None
     ) -> Pending:
-        """`positions` are those of the tokens to choose. `masks` are the plan's."""
+        """`positions` are those of the tokens to choose. `masks` are the plan's. `logits` may be overwritten."""
         settings = [self._sampling[row] for row in rows]
-        raw = logits = logits.float()
+        logits = logits.float()
+        wanted = [each.logprobs for each in settings if each.logprobs is not None]
+        logprobs = logits.log_softmax(-1) if wanted else None
         if penalised := [index for index, each in enumerate(settings) if each.is_penalised]:
             logits = self._penalise(logits, penalised, [rows[i] for i in penalised], [positions[i] for i in penalised])
         if masks:
-            logits = self._restrict(logits, [rows.index(row) for row in masks], list(masks.values()))
+            self._restrict(logits, [rows.index(row) for row in masks], list(masks.values()))
         arrays = _draw_arguments(settings, positions) if any(each.temperature for each in settings) else []
         places, *arguments = upload_all([np.array([rows, positions], np.int64), *arrays], self._device)
         tokens = kernels.sample(logits, *arguments) if arguments else _argmax(logits)
         self.history[places[0], places[1]] = tokens.int()
         results = [tokens]
-        if wanted := [each.logprobs for each in settings if each.logprobs is not None]:
-            logprobs = raw.log_softmax(-1)
+        if logprobs is not None:
             results += [logprobs.gather(1, tokens[:, None])[:, 0], *logprobs.topk(max(wanted))]
         download = _download(results)
         return lambda: _samples(settings, *download())
@@ -81,15 +84,13 @@ class Sampler:
         x = torch.where(x > 0, x / repetition, x * repetition)
         return logits.index_put_(places, x - frequency * counts - presence * (counts > 0))[:, :-1]
 
-    def _restrict(self, logits: Tensor, which: list[int], masks: list[bytes]) -> Tensor:
+    def _restrict(self, logits: Tensor, which: list[int], masks: list[bytes]) -> None:
         # A model may have more logits than its tokenizer has tokens, or fewer.
         vocabulary = logits.shape[1]
         width = -(-vocabulary // 8)
         packed = self._upload([np.frombuffer(mask[:width].ljust(width, b"\0"), np.uint8) for mask in masks], np.uint8)
-        shifts = torch.arange(8, dtype=torch.uint8, device=self._device)
-        allowed = (packed[:, :, None] >> shifts).bitwise_and_(1).flatten(1)[:, :vocabulary]
-        index = self._upload(which, np.int64)
-        return logits.index_copy(0, index, logits[index].where(allowed.view(torch.bool), -torch.inf))
+        bans = F.embedding(packed.int(), self._bans).flatten(1)[:, :vocabulary]
+        logits.index_add_(0, self._upload(which, np.int64), bans)
 
     def _upload(self, values: Any, dtype: type[np.generic]) -> Tensor:
         return upload(np.array(values, dtype), self._device)
