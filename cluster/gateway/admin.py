@@ -78,7 +78,7 @@ class Admin:
         return await self._apply(setting, model, lambda now: now.adapter(name) == adapter)
 
     async def _check(self, spec: ModelSpec) -> None:
-        card = await asyncio.shield(self._directory.card(spec.model))
+        card = await asyncio.shield(self._directory.card(spec.model, afresh=True))
         await asyncio.to_thread(check_shape, spec, card.folder)
 
     async def _apply(

@@ -20,6 +20,7 @@ DEFAULTED = {name: name for name in ("temperature", "top_p", "top_k", "min_p", "
 @dataclass(frozen=True)
 class Card:
     folder: Path
+    edition: int
     prompter: "Prompter"
     context: int
     cross_attends: bool
@@ -34,7 +35,7 @@ class Card:
 
 def read_card(model: str) -> Card:
     # Imported here, on a thread, so that the gateway listens and Ray starts while torch loads.
-    from shardline.models.loading.hub import locate
+    from shardline.models.loading.hub import edition, locate
     from shardline.models.registry import identify, load_prompter
 
     folder = locate(model, weights=False)
@@ -50,7 +51,9 @@ def read_card(model: str) -> Card:
     ends = generation.get("eos_token_id")
     stop_tokens = {*(ends if isinstance(ends, list) else [ends]), prompter.tokenizer.eos_token_id} - {None}
     cross_attends = identify(folder)[0].model.cross_attends
-    return Card(folder, prompter, text.max_position_embeddings, cross_attends, defaults, frozenset(stop_tokens))
+    return Card(
+        folder, edition(folder), prompter, text.max_position_embeddings, cross_attends, defaults, frozenset(stop_tokens)
+    )
 
 
 def check_shape(spec: ModelSpec, folder: Path) -> None:

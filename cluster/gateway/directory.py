@@ -78,10 +78,12 @@ class Directory:
         finally:
             served.requests -= 1
 
-    def card(self, model: str, folder: Path | None = None) -> "asyncio.Task[Card]":
+    def card(self, model: str, folder: Path | None = None, afresh: bool = False) -> "asyncio.Task[Card]":
         """Given the model's folder, it need not ask the Hub for it."""
         card = self._cards.get(model)
-        if not card or (card.done() and card.exception()):
+        # The files of a model that failed to load may have been mended since.
+        is_served = any(each.spec.model == model for each in self.models.values())
+        if not card or (card.done() and (card.exception() or (afresh and not is_served))):
             card = self._cards[model] = asyncio.create_task(asyncio.to_thread(read_card, str(folder or model)))
             card.add_done_callback(lambda _: self._notify())
         return card

@@ -25,11 +25,9 @@ CLIP_TOKENS = 1024
 
 
 class Gateway:
-    def __init__(
-        self, directory: Directory, media: MediaCache, config: ClusterConfig, budget: Budget | None = None
-    ) -> None:
+    def __init__(self, directory: Directory, media: MediaCache, config: ClusterConfig, budget: Budget) -> None:
         self.directory, self.media, self.config = directory, media, config
-        self.budget = budget or Budget(config.limits.held_bytes)
+        self.budget = budget
 
     async def generate(self, request: pb.GenerateRequest, tenant: bytes) -> Deltas:
         """Close the generator to cancel the request."""

@@ -58,7 +58,9 @@ class Intake:
                     data = await fetch(media.url, self._limits, self._bytes_left, download.add)
                     check_size(len(data), self._bytes_left)  # The request's other URLs were fetched meanwhile.
                     self._bytes_left -= len(data)
-                job = Job(str(self._card.folder), modality, data, self._options, self._tenant, in_clips)
+                job = Job(
+                    str(self._card.folder), self._card.edition, modality, data, self._options, self._tenant, in_clips
+                )
                 items = await self._cache.items(job)
         except InputError as error:
             raise InputError(f"{field}: {error}") from None

@@ -10,6 +10,7 @@ from shardline.models.contract.prompt import Modality
 @dataclass(frozen=True)
 class Job:
     folder: str
+    edition: int
     modality: Modality
     data: bytes
     options: dict[str, Any]
@@ -19,7 +20,7 @@ class Job:
 
     def digest(self) -> bytes:
         """Names everything that the result depends on."""
-        description = self.folder, self.modality, sorted(self.options.items()), self.tenant, self.in_clips
+        description = self.folder, self.edition, self.modality, sorted(self.options.items()), self.tenant, self.in_clips
         digest = hashlib.sha256(hashlib.sha256(repr(description).encode()).digest())
         digest.update(self.data)
         return digest.digest()

@@ -12,7 +12,7 @@ import select
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
 
 import psutil
@@ -27,11 +27,11 @@ from shardline.workers.collectives.wire import Channel, Listener, pack
 with collector_paused():
     from shardline.cluster.media.image import decode_image
     from shardline.models.contract.prompter import Prompter
-    from shardline.models.loading.hub import locate
+    from shardline.models.loading.hub import edition, locate
     from shardline.models.registry import load_prompter
 
 NICENESS, NICENESS_STEP = 10, 1.25
-"""Linux gives this niceness a tenth of a core that a rank wants, and divides that share by the step for each one more."""
+"""Linux gives this niceness a tenth of a core that a rank wants. Each one more divides that by the step."""
 
 
 def main() -> None:
@@ -43,7 +43,8 @@ def main() -> None:
     with collector_paused():
         for spec in config.models:
             with contextlib.suppress(SetupError):  # The gateway reports it.
-                prompter_of(str(locate(spec.model, weights=False)))
+                folder = locate(spec.model, weights=False)
+                prompter_of(str(folder), edition(folder))
     while sys.stdin not in select.select([sys.stdin, listener.socket], [], [])[0]:
         channel = listener.accept()
         if os.fork() == 0:
@@ -78,7 +79,7 @@ def work(channel: Channel, config: ClusterConfig) -> None:
 
 
 def process(job: Job, config: ClusterConfig) -> list[Item]:
-    prompter, limits = prompter_of(job.folder), config.media
+    prompter, limits = prompter_of(job.folder, job.edition), config.media
     if job.modality == "image":
         return [prompter.process(decode_image(job.data, limits), job.options)]
     # PyAV is imported only when it is needed.
@@ -93,8 +94,8 @@ def process(job: Job, config: ClusterConfig) -> list[Item]:
     return [prompter.process(video, job.options)]
 
 
-@cache
-def prompter_of(folder: str) -> Prompter:
+@lru_cache(64)
+def prompter_of(folder: str, _edition: int) -> Prompter:
     return load_prompter(Path(folder))
 
 

@@ -44,3 +44,8 @@ def locate(model: str, weights: bool = True) -> Path:
         cause = " ".join(str(error).split("\n")[0].split())
         raise SetupError(f"{model!r} is not a folder, and Hugging Face did not supply it: {cause}") from None
     return Path(path)
+
+
+def edition(folder: Path) -> int:
+    """Changes when the files that describe the model do, as when a new checkpoint is saved over the old."""
+    return max((file.stat().st_ctime_ns for pattern in DESCRIPTION for file in folder.glob(pattern)), default=0)

@@ -38,7 +38,7 @@ def serve(routing, addresses):
             directory.update({routing.spec.name: routing})
             await directory.card(routing.spec.model)
         listener = Listener(settings, config.limits)
-        service = InferenceService(Gateway(directory, None, config), Access(settings))
+        service = InferenceService(Gateway(directory, None, config, listener.budget), Access(settings))
         inference_pb2_grpc.add_InferenceServicer_to_server(service, listener.server)
         await listener.start(set())
         addresses.put(listener.address)

@@ -1,8 +1,4 @@
-"""Kernels for float32 tensors on x86 CPUs with AVX2.
-
-Numba compiles them as this package is imported, and caches them on disk. The cache notices a change only in a kernel's
-own file: after editing a helper, delete this folder's __pycache__.
-"""
+"""Kernels for float32 tensors on x86 CPUs with AVX2. Numba compiles them on import, or reads them from its cache."""
 
 from shardline.models.kernels.cpu.adapters import add_terms
 from shardline.models.kernels.cpu.attention import full_attention, paged_attention

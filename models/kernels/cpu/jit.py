@@ -1,8 +1,10 @@
 """Compiles kernels, and runs them on PyTorch's own threads. A second pool would spin against that one."""
 
 import ctypes
+import hashlib
 from array import array
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import llvmlite.binding
@@ -12,10 +14,16 @@ import torch
 from numba import types
 from numba.extending import intrinsic
 
+from shardline.models.contract import blocks
+from shardline.models.kernels import panels
 from shardline.models.kernels.recording import current_tape
 
 # Sums may be reordered, so that loops vectorise. Infinities keep their meaning.
 OPTIONS = {"cache": True, "fastmath": {"reassoc", "contract", "nsz", "arcp"}, "error_model": "numpy"}
+
+_SOURCES = sorted([*Path(__file__).parent.glob("*.py"), Path(panels.__file__), Path(blocks.__file__)])
+FINGERPRINT = hashlib.sha256(b"".join([panels.CAPABILITY.encode(), *map(Path.read_bytes, _SOURCES)])).hexdigest()[:12]
+"""Of all that a kernel is made from. By itself, Numba's cache notices a change only in the kernel's own file."""
 
 _openmp = ctypes.CDLL(torch._C.__file__)  # Symbols resolve to the OpenMP that PyTorch links.
 _openmp.GOMP_parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
@@ -37,6 +45,7 @@ def own_run(tasks: int) -> range:
 def kernel(function: Callable[[Any], None]) -> Callable[..., None]:
     """`function` gets a pointer to integer arguments, and each thread runs it. Call the result with whether the work
     is worth more than one thread, and then those integers."""
+    function.__qualname__ += FINGERPRINT  # Numba names its cache files after this.
     compiled = numba.cfunc(types.void(types.CPointer(types.int64)), **OPTIONS)(function)
     address = compiled.address
 
