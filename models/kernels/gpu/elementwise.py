@@ -59,11 +59,11 @@ def _gated(x, out, stride, width, ACTIVATION: tl.constexpr, TILE: tl.constexpr):
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
     gate = tl.load(x + row * stride + column, column < width, 0.0).to(tl.float32)
     up = tl.load(x + row * stride + width + column, column < width, 0.0).to(tl.float32)
-    tl.store(out + row * width + column, activate(gate, ACTIVATION) * up, column < width)
+    tl.store(out + row * width + column, activated(gate, ACTIVATION) * up, column < width)
 
 
 @triton.jit
-def activate(x, ACTIVATION: tl.constexpr):
+def activated(x, ACTIVATION: tl.constexpr):
     if ACTIVATION == "gelu":
         y = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
     elif ACTIVATION == "gelu_pytorch_tanh":

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shardline.models.kernels.gpu.elementwise import activate
+from shardline.models.kernels.gpu.elementwise import activated
 from shardline.models.kernels.gpu.launch import dense_rows, tiles
 
 FEW_TOKENS = 128
@@ -81,7 +81,7 @@ def _multiply(
             if ACTIVATION is not None:
                 up = tl.dot(a, tl.load(place + outputs * output_stride, inside, 0.0), up, input_precision="ieee")
         if ACTIVATION is not None:
-            result = activate(result, ACTIVATION) * up
+            result = activated(result, ACTIVATION) * up
         tl.store(out + choice * outputs + column, result, (row < length)[:, None] & (column < outputs))
 
 
