@@ -50,7 +50,7 @@ class Sampler:
         wanted = [each.logprobs for each in settings if each.logprobs is not None]
         logprobs = logits.log_softmax(-1) if wanted else None
         if penalised := [index for index, each in enumerate(settings) if each.is_penalised]:
-            logits = self._penalise(logits, penalised, [rows[i] for i in penalised], [positions[i] for i in penalised])
+            self._penalise(logits, penalised, [rows[i] for i in penalised], [positions[i] for i in penalised])
         if masks:
             self._restrict(logits, [rows.index(row) for row in masks], list(masks.values()))
         arrays = _draw_arguments(settings, positions) if any(each.temperature for each in settings) else []
@@ -63,7 +63,7 @@ class Sampler:
         download = _download(results)
         return lambda: _samples(settings, *download())
 
-    def _penalise(self, logits: Tensor, which: list[int], rows: list[int], lengths: list[int]) -> Tensor:
+    def _penalise(self, logits: Tensor, which: list[int], rows: list[int], lengths: list[int]) -> None:
         """Repetition counts the prompt and the answer, as in transformers. The other two count the answer alone."""
         integers = [which, rows, lengths, [self._prompt_lengths[row] for row in rows]]
         index, table_rows, length, prompt_length = self._upload(integers, np.int64)
@@ -75,14 +75,14 @@ class Sampler:
 
         vocabulary = logits.shape[1]
         at = torch.arange(max(lengths), device=self._device)
-        # Padding, and placeholders that have no logit, go to a spare column.
         tokens = self.history[table_rows, : len(at)].long().masked_fill_(at >= length[:, None], vocabulary)
-        places, logits = (index[:, None], tokens.clamp_(max=vocabulary)), F.pad(logits, (0, 1))
-        counts = logits.new_zeros(len(rows), vocabulary + 1)
-        counts = counts.scatter_add_(1, tokens, (at >= prompt_length[:, None]).float()).gather(1, tokens)
-        x = logits[places]
+        is_answer = (at >= prompt_length[:, None]) & (tokens < vocabulary)
+        # Padding, and placeholders that have no logit, repeat another token of their row and count for nothing.
+        tokens = tokens.where(tokens < vocabulary, tokens.amin(1, keepdim=True).clamp_(max=vocabulary - 1))
+        counts = logits.new_zeros(len(rows), vocabulary).scatter_add_(1, tokens, is_answer.float()).gather(1, tokens)
+        x = logits[index[:, None], tokens]
         x = torch.where(x > 0, x / repetition, x * repetition)
-        return logits.index_put_(places, x - frequency * counts - presence * (counts > 0))[:, :-1]
+        logits[index[:, None], tokens] = x - frequency * counts - presence * (counts > 0)
 
     def _restrict(self, logits: Tensor, which: list[int], masks: list[bytes]) -> None:
         # A model may have more logits than its tokenizer has tokens, or fewer.
