@@ -1,11 +1,17 @@
 """Commands that print one answer."""
 
+from functools import partial
 from typing import Any
 
 import click
+from google.protobuf.json_format import MessageToJson
 
 from shardline.cluster.cli.options import connection, model_options, question_options
 from shardline.cluster.client import Client
+
+_as_line = partial(
+    MessageToJson, preserving_proto_field_name=True, indent=None, always_print_fields_with_no_presence=True
+)
 
 
 @click.command()
@@ -39,6 +45,10 @@ def ask(prompt: str, model: str, request: dict[str, Any], client: Client) -> Non
 def _print_answer(client: Client, prompt: str, request: dict[str, Any]) -> None:
     has_begun = False
     for delta in client.stream(prompt, **request):
+        if request.get("logprobs") is not None:
+            for token in delta.logprobs:
+                click.echo(_as_line(token))
+            continue
         text = delta.text if has_begun else delta.text.lstrip()
         has_begun |= bool(text)
         click.echo(text, nl=bool(delta.finish_reason))

@@ -93,7 +93,13 @@ question_options = group(
     temperature={"type": float},
     top_p={"type": float},
     top_k={"type": int},
+    min_p={"type": float},
     seed={"type": int},
+    repetition_penalty={"type": float},
+    frequency_penalty={"type": float},
+    presence_penalty={"type": float},
+    ignore_eos={"is_flag": True, "help": "Go on past the end-of-text token."},
+    logprobs={"type": int, "metavar": "N", "help": "Print a line of JSON for each token, with the N likeliest."},
     json_schema={"metavar": "JSON", "help": "A JSON Schema that the answer must satisfy."},
     stop={"multiple": True, "help": "End the answer before this text."},
 )

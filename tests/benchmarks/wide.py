@@ -1,23 +1,29 @@
 """Inputs far from the four workloads, each at a tenth of its size and at its size, on the real SmolVLM2-256M."""
 
-import sys
+import asyncio
+import json
+import re
 import tempfile
 import time
 import timeit
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from itertools import count, pairwise
-from pathlib import Path
+from itertools import count, pairwise, product
 
 import grpc
 import numpy as np
 import psutil
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from shardline import Cluster
+from shardline import AsyncClient, Cluster
+from shardline.cluster.bench.workloads import Inputs
 from tests.support.conversations import picture
-from tests.support.media_files import image_file, video_file
-from tests.support.serving import shardline
+from tests.support.media_files import data_url, image_file, video_file
+from tests.support.schemas import WORD, record
+from tests.support.serving import Serving, shardline
 
+MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+SAMPLED = {"temperature": 1, "top_p": 0.9, "repetition_penalty": 1.1, "frequency_penalty": 0.2, "logprobs": 5}
 fresh = count()  # No input is used twice, so no cache answers for it.
 
 
@@ -41,22 +47,77 @@ def timed(call, *arguments, **keywords):
     return f"{time.perf_counter() - began:.2f} s"
 
 
-def through_each(cluster, scratch, name, sizes, build, flag=None):
-    for size in sizes:
-        if flag:
-            (path := Path(scratch, "file")).write_bytes(build(size))
-            arguments, requests = ["Describe.", f"--{flag}", path], [{f"{flag}s": build(size)} for _ in range(2)]
-            prompts = ["Describe."] * 2
-        else:
-            arguments, requests, prompts = [build(size)], [{}, {}], [build(size), build(size)]
-        images = [requests[1].pop("images")] if flag == "image" else None
-        times = [
-            timed(cluster.client.generate, prompts[0], max_tokens=1, **requests[0]),
-            timed(shardline, "ask", *arguments, "--max-tokens", 1, "--address", cluster.address, check=True),
-            timed(cluster.generate, prompts[1:], images, max_tokens=1, **requests[1]),
-        ]
-        memory = sum(each.memory_full_info().pss for each in psutil.Process().children(recursive=True)) >> 20
-        print(f"{size} {name}: client {times[0]}, CLI {times[1]}, Cluster {times[2]}; {memory} MiB", flush=True)
+def schema(fields):
+    return json.dumps(record(**{f"field_{next(fresh)}": WORD for _ in range(fields)}))
+
+
+CASES = {
+    "prompt tokens": ([400, 4000], lambda size: {"prompt": words(size)}),
+    "sampled tokens": ([64, 640], lambda size: SAMPLED | {"max_tokens": size, "ignore_eos": True}),
+    "fields of a schema": ([5, 50], lambda size: {"json_schema": schema(size), "max_tokens": 32}),
+    "megapixels": ([1.2, 12], lambda size: {"image": photograph(size)}),
+    "seconds of video": ([6, 60], lambda size: {"video": video(size)}),
+}
+
+
+def by_client(server, prompt, image=(), video=(), **sampling):
+    return timed(server.client.generate, prompt, images=image, videos=video, **sampling)
+
+
+def by_cluster(cluster, prompt, image=(), video=(), **sampling):
+    return timed(cluster.generate, [prompt], [image], videos=video, **sampling)
+
+
+def by_command(server, prompt, **request):
+    flags = []
+    for key, value in request.items():
+        if isinstance(value, bytes):
+            (path := server.log.with_name("file")).write_bytes(value)
+            value = path
+        flags.append(f"--{key.replace('_', '-')}" + ("" if value is True else f"={value}"))
+    return timed(shardline, "ask", prompt, *flags, "--address", server.address, check=True)
+
+
+def by_openai(server, prompt, json_schema=None, logprobs=None, **request):
+    kinds = request.keys() & {"image", "video"}
+    parts = [{"type": f"{kind}_url", f"{kind}_url": {"url": data_url(request.pop(kind))}} for kind in kinds]
+    request |= {"messages": [{"role": "user", "content": [*parts, {"type": "text", "text": prompt}]}]}
+    request |= {"logprobs": bool(logprobs), "top_logprobs": logprobs}
+    if json_schema:
+        request["response_format"] = {"type": "json_schema", "json_schema": {"schema": json.loads(json_schema)}}
+    url = re.search(r"http://[\d.:]+", server.log.read_text())[0] + "/v1/chat/completions"
+    return timed(urllib.request.urlopen, url, json.dumps(request).encode())
+
+
+def through_each(server, cluster):
+    ways = {"client": (by_client, server), "CLI": (by_command, server), "OpenAI": (by_openai, server)}
+    ways["Cluster"] = by_cluster, cluster
+    for name, (sizes, build) in CASES.items():
+        for size in sizes:
+            asked = {"prompt": "Describe.", "max_tokens": 1}
+            times = ", ".join(f"{way} {send(to, **asked | build(size))}" for way, (send, to) in ways.items())
+            processes = [psutil.Process(server.process.pid), *server.descendants()]
+            memory = sum(each.memory_full_info().pss for each in processes) >> 20
+            print(f"{size} {name}: {times}; the server holds {memory} MiB", flush=True)
+
+
+def crowds(server, cluster):
+    """The `decode` workload, which `shardline bench` runs through the client."""
+
+    async def gathered(prompts, **request):
+        async with AsyncClient(server.address) as client:
+            await asyncio.gather(*(client.generate(each, **request) for each in prompts))
+
+    for clients, sampling in product([13, 128], [{}, SAMPLED]):
+        request = {"max_tokens": 192, "ignore_eos": True} | sampling
+        prompts = [Inputs().story() for _ in range(clients)]
+        times = f"client {timed(asyncio.run, gathered(prompts, **request))}"
+        times += f", Cluster {timed(cluster.generate, prompts, max_batch_size=clients, **request)}"
+        if not sampling:
+            flags = "--workload=decode", f"--clients={clients}", f"--json={server.log.with_name('json')}"
+            shardline("bench", *flags, "--address", server.address, check=True)
+            times += f", CLI {json.loads(server.log.with_name('json').read_text())[0]['seconds']:.2f} s"
+        print(f"{clients} {'sampled' if sampling else 'greedy'} streams: {times}", flush=True)
 
 
 def longest_gap(cluster):
@@ -94,26 +155,14 @@ def flood(cluster):
 
 
 if __name__ == "__main__":
-    settings = {"quantize": sys.argv[1]} if sys.argv[1:] else {}
     with (
-        tempfile.TemporaryDirectory() as scratch,
-        Cluster("HuggingFaceTB/SmolVLM2-256M-Video-Instruct", **settings) as cluster,
+        tempfile.TemporaryDirectory() as logs,
+        Serving(logs, MODEL, "--http-port", 0) as server,
+        Cluster(MODEL) as cluster,
     ):
-        cluster.client.generate("Hello", images=photograph(0.1), tiling=False, max_tokens=64, ignore_eos=True)
-        through_each(cluster, scratch, "prompt tokens", [400, 4000], words)
-        sampled = {"temperature": 1, "top_p": 0.9, "repetition_penalty": 1.1, "frequency_penalty": 0.2, "logprobs": 5}
-        for clients, name, sampling in [
-            (13, "greedy", {}),
-            (128, "greedy", {}),
-            (13, "sampled", sampled),
-            (128, "sampled", sampled),
-        ]:
-            request = {"max_batch_size": clients, "max_tokens": 64, "ignore_eos": True} | sampling
-            print(
-                f"{clients} {name} streams of 64 tokens:",
-                timed(cluster.generate, [words(10) for _ in range(clients)], **request),
-            )
+        for client in (server.client, cluster.client):
+            client.generate("Hello", images=photograph(0.1), tiling=False, max_tokens=64, json_schema=schema(9))
+        crowds(server, cluster)
         longest_gap(cluster)
         flood(cluster)
-        through_each(cluster, scratch, "megapixels", [1.2, 12], photograph, "image")
-        through_each(cluster, scratch, "seconds of video", [6, 60], video, "video")
+        through_each(server, cluster)

@@ -272,6 +272,11 @@ def test_the_command_line_asks_and_shows_status(server, tmp_path):
     (image := tmp_path / "picture").write_bytes(PNG)
     asked = shardline("ask", "Hi", "--image", image, "--max-tokens", 5, "--model", "llava", "--address", server.address)
     assert asked.stdout == server.client.generate("Hi", images=PNG, model="llava", max_tokens=5).text.lstrip() + "\n"
+    sampling = {"max_tokens": 5, "temperature": 1, "seed": 1, "frequency_penalty": 2, "logprobs": 2, "model": "llava"}
+    flags = [f"--{key.replace('_', '-')}={value}" for key, value in sampling.items()]
+    lines = shardline("ask", "Hi", *flags, "--ignore-eos", "--address", server.address).stdout.splitlines()
+    tokens = server.client.generate("Hi", ignore_eos=True, **sampling).token_ids
+    assert [(each["token_id"], len(each["top"])) for each in map(json.loads, lines)] == [(each, 2) for each in tokens]
     assert "llava: TP 2, PP 1, 1 of 1 replicas ready" in shardline("status", "--address", server.address).stdout
 
 
