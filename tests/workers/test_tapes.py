@@ -10,6 +10,9 @@ import torch
 from shardline.models import kernels
 from shardline.models.kernels.cpu import Tape
 from shardline.models.registry import load_prompter
+from shardline.workers import local
+from shardline.workers.collectives import shared_memory
+from shardline.workers.collectives.distributed import DistributedGroup
 from shardline.workers.execution import tapes
 from shardline.workers.local import local_engine
 from shardline.workers.requests import Request, Sampling
@@ -74,6 +77,19 @@ def is_one_token(pair):
 @pytest.mark.parametrize("parallel", [{"tp": 2}, {"pp": 2}])
 def test_with_collectives_or_stages(parallel, tiny):
     with start(tiny("llava"), **parallel) as engine:
+        replayed_answers(engine, prompts_of("llava", tiny("llava")))
+
+
+def follow_from_another_host(*arguments):
+    shared_memory.AVAILABLE = False
+    local._follow(*arguments)
+
+
+def test_with_gloo(tiny, monkeypatch):
+    monkeypatch.setattr(shared_memory, "AVAILABLE", False)
+    monkeypatch.setattr(local, "_follow", follow_from_another_host)
+    with start(tiny("llava"), tp=2) as engine:
+        assert isinstance(engine.shard.model.placement.group, DistributedGroup)
         replayed_answers(engine, prompts_of("llava", tiny("llava")))
 
 
