@@ -10,7 +10,6 @@ from shardline.models.loading.loader import load_model
 from shardline.models.loading.precision import choose_precision
 from shardline.models.loading.quantized import Scheme, read_scheme
 from shardline.models.parallel.group import Group
-from shardline.models.registry import identify
 from shardline.workers.collectives.distributed import can_be_captured
 from shardline.workers.collectives.team import Team, connect
 from shardline.workers.execution.graphs import CudaRecorder, Recorder
@@ -30,7 +29,6 @@ class Shard:
             _set_up_gpu(device)
         self.settings, self.team, self.device = settings, team, device
         self.folder = folder = locate(settings.model, weights=not settings.random_weights)
-        config = identify(folder)[1]
         precision = choose_precision(settings.dtype, device, choose_quantize(settings, read_scheme(folder), device))
         group, pipe = connect(team, settings.tp, node, device)
         tower_group = group if settings.encoder_parallel == "tensor" else Group()
@@ -39,7 +37,7 @@ class Shard:
 
         like = torch.empty(0, dtype=precision.dtype, device=device)
         cached = precision.cache or precision.dtype
-        self.limits = choose_limits(settings, config, self.model, like, cached, team)
+        self.limits = choose_limits(settings, self.model, like, cached, team)
         cache = allocate_cache(self.model.cache_spec, self.limits.blocks, like.to(cached))
         if device.type == "cuda" and settings.cuda_graphs and can_be_captured(group):
             record = record or CudaRecorder()

@@ -1,12 +1,11 @@
 """What the gateway knows about a model without its weights."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from shardline.cluster.config import ModelSpec
-from shardline.models.errors import SetupError
+from shardline.models.loading.json_files import read_json
 
 if TYPE_CHECKING:
     from shardline.models.contract.prompter import Prompter
@@ -41,11 +40,8 @@ def read_card(model: str) -> Card:
     folder = locate(model, weights=False)
     prompter = load_prompter(folder)
     text = prompter.config.text_config
-    path = folder / "generation_config.json"
-    try:
-        generation = json.loads(path.read_bytes()) if path.exists() else {"eos_token_id": text.eos_token_id}
-    except ValueError as error:
-        raise SetupError(f"{path} is not valid JSON: {error}.") from None
+    name = "generation_config.json"
+    generation = read_json(folder, name) if (folder / name).exists() else {"eos_token_id": text.eos_token_id}
     defaults = {ours: generation[theirs] for theirs, ours in DEFAULTED.items() if generation.get(theirs) is not None}
     defaults["temperature"] = defaults.get("temperature", 1) if generation.get("do_sample") else 0
     ends = generation.get("eos_token_id")

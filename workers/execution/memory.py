@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -26,14 +25,12 @@ GPU_RESERVE_BYTES = 2**30
 """For what the allocator does not see or is yet to be asked for: communicators, kernels, graphs."""
 
 
-def choose_limits(
-    settings: EngineSettings, config: Any, model: Model, like: Tensor, cached: torch.dtype, team: Team
-) -> Limits:
+def choose_limits(settings: EngineSettings, model: Model, like: Tensor, cached: torch.dtype, team: Team) -> Limits:
     """The replica's limits, with the fewest blocks that any of its ranks has room for. Every rank calls this at once.
 
     On a GPU this also compiles the kernels.
     """
-    context = config.text_config.max_position_embeddings
+    context = model.config.text_config.max_position_embeddings
     pieces = model.largest_pieces()
     step_patches = settings.step_patches or (16384 if like.is_cuda else 1024)
     limits = Limits(
