@@ -27,6 +27,8 @@ class ModelSpec(EngineSettings):
     """The load that autoscaling aims for."""
     scale_down_seconds: float = 300
     """How long the load must stay low before a replica goes."""
+    start_stall_seconds: int = 300
+    """A start is given up once none of its ranks has made progress for this long."""
     max_requests: int = 2048
     """The most requests, running or waiting, that one gateway holds for the model."""
     device: Literal["auto", "cuda", "cpu"] = "auto"
@@ -38,7 +40,7 @@ class ModelSpec(EngineSettings):
     """What each adapter's files held when it was declared. `anchored` fills in those that are missing."""
 
     def __post_init__(self) -> None:
-        for key in [*COUNTS.split(), "requests_per_replica"]:
+        for key in [*COUNTS.split(), "requests_per_replica", "start_stall_seconds"]:
             if (value := getattr(self, key)) is not None and value < 1:
                 raise SetupError(f"{key} must be at least 1, not {value}.")
         if self.replicas < (0 if self.max_replicas else 1):

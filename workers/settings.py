@@ -40,6 +40,10 @@ class EngineSettings:
     gpu_memory_share: float = 0.9
     prefix_cache: bool = True
     cuda_graphs: bool = True
+    triton_kernels: bool = True
+    """If false, a GPU runs every kernel's plain PyTorch form."""
+    symmetric_memory: bool = True
+    """If false, GPUs use NCCL for every all-reduce."""
     stream_seconds: float = 0.03
     """Tokens that come faster than this share a message. An answer's first and last never wait."""
 

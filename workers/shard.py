@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
+from shardline.models import kernels
 from shardline.models.contract.model import Placement
 from shardline.models.loading.hub import locate
 from shardline.models.loading.loader import load_model
@@ -63,6 +64,9 @@ def choose_quantize(settings: EngineSettings, scheme: Scheme | None, device: tor
 
 
 def _set_up_gpu(device: torch.device) -> None:
+    from shardline.models.kernels.gpu import TRITON
+
+    kernels.use_on_gpu(TRITON)
     torch.cuda.set_device(device)
     torch.backends.cudnn.allow_tf32 = False
     # cuDNN's attention builds a plan for each new shape, which would stall the step that first has that many images.

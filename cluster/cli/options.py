@@ -68,6 +68,9 @@ model_options = group(
         "callback": _adapters,
         "help": "A LoRA adapter, asked for by NAME.",
     },
+    cuda_graphs={"flag": "--cuda-graphs/--no-cuda-graphs", "help": "Whether a GPU replays decode steps as graphs."},
+    triton_kernels={"flag": "--triton-kernels/--no-triton-kernels", "help": "Without, a GPU runs plain PyTorch."},
+    symmetric_memory={"flag": "--symmetric-memory/--no-symmetric-memory", "help": "Without, GPUs use NCCL alone."},
     random_weights={"is_flag": True, "help": "Load no weights, for benchmarks."},
 )
 

@@ -1,9 +1,8 @@
 """The operations that model code calls, without knowing which implementation runs."""
 
-import importlib
 import logging
-from collections.abc import Callable
-from functools import cache, wraps
+from collections.abc import Callable, Mapping
+from functools import wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
@@ -21,8 +20,10 @@ __all__ = [
     "activate",
     "add_rms_norm",
     "experts",
+    "fp8_matmul",
     "full_attention",
     "gated",
+    "gemv",
     "paged_attention",
     "panel_product",
     "rotate",
@@ -34,27 +35,33 @@ __all__ = [
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_on_cpu: dict[str, Callable[..., Any]] = {}
+Kernel = Callable[..., Any]
+
+PLAIN: dict[str, Kernel] = {}
+"""Each kernel's plain PyTorch form, which is the reference and runs wherever no faster form has been chosen."""
+_on_cpu: dict[str, Kernel] = {}
+_on_gpu: dict[str, Kernel] = {}
 
 
-def _by_device(
-    plain: Callable[Concatenate[Tensor, P], R], in_triton: bool = True
-) -> Callable[Concatenate[Tensor, P], R]:
-    """Run the function of the same name in `gpu`, whose import brings in Triton, or in `cpu` once compiled."""
+def _by_device(plain: Callable[Concatenate[Tensor, P], R]) -> Callable[Concatenate[Tensor, P], R]:
+    """Make a kernel that runs the form chosen for the device of its first argument."""
     name = plain.__name__
-
-    @cache
-    def on_gpu() -> Callable[Concatenate[Tensor, P], R]:
-        return (
-            getattr(importlib.import_module(plain.__module__.replace(".plain.", ".gpu.")), name) if in_triton else plain
-        )
+    PLAIN[name] = plain
 
     @wraps(plain)
     def kernel(x: Tensor, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        chosen = on_gpu() if x.is_cuda else _on_cpu.get(name, plain) if x.dtype is torch.float32 else plain
+        if x.is_cuda:
+            return _on_gpu.get(name, plain)(x, *args, **kwargs)
+        chosen = _on_cpu.get(name, plain) if x.dtype is torch.float32 else plain
         return chosen(x, *args, **kwargs)
 
     return kernel
+
+
+def use_on_gpu(forms: Mapping[str, Kernel]) -> None:
+    """Run these forms on GPU tensors from now on, and the plain form of every other kernel."""
+    _on_gpu.clear()
+    _on_gpu.update(forms)
 
 
 def is_compiled_for_cpu() -> bool:
@@ -73,13 +80,15 @@ def compile_for_cpu() -> None:
         _on_cpu.update({name: getattr(cpu, name) for name in cpu.__all__})
 
 
-activate = _by_device(_elementwise.activate, in_triton=False)
+activate = _by_device(_elementwise.activate)
 add_rms_norm = _by_device(_elementwise.add_rms_norm)
 experts = _by_device(_experts.experts)
-full_attention = _by_device(_attention.full_attention, in_triton=False)
+fp8_matmul = _by_device(_products.fp8_matmul)
+full_attention = _by_device(_attention.full_attention)
 gated = _by_device(_elementwise.gated)
+gemv = _by_device(_products.gemv)
 paged_attention = _by_device(_attention.paged_attention)
-panel_product = _by_device(_products.panel_product, in_triton=False)
+panel_product = _by_device(_products.panel_product)
 rotate = _by_device(_elementwise.rotate)
 rotate_and_store = _by_device(_elementwise.rotate_and_store)
 sample = _by_device(_sampling.sample)

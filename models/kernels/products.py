@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from shardline.models import kernels
 from shardline.models.kernels.panels import Format, to_panels
+from shardline.models.kernels.plain.products import to_fp8
 
 Product = Callable[[Tensor], Tensor]
 Packer = Callable[[Tensor, Tensor | None], Product]
@@ -32,10 +33,24 @@ def bfloat16_products(weight: Tensor, bias: Tensor | None) -> Product:
     return lambda x: multiply(x.bfloat16(), packed, bias, "none", [], "").float()
 
 
-FP8_MAX = 448.0
+class GpuProduct:
+    """Multiplies by a weight as it was loaded: through cuBLAS, or for one token through `gemv` where that is faster."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self.weight, self.bias = weight, bias
+        self.uses_gemv = True
+        self._inputs = weight.shape[1]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self.uses_gemv and x.numel() == self._inputs:
+            return kernels.gemv(x, self.weight, None, self.bias)
+        return F.linear(x, self.weight, self.bias)
 
 
-def to_fp8(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """The rows in 8 bits, and the float32 scales, as [rows, 1], that restore them."""
-    scales = rows.abs().amax(-1, keepdim=True).float().clamp_(min=1e-12) / FP8_MAX
-    return (rows / scales).to(torch.float8_e4m3fn), scales
+def fp8(weight: Tensor, bias: Tensor | None) -> Product:
+    """Round a weight to fp8, with a scale for each output, unless cuBLAS could not then multiply by it."""
+    outputs, inputs = weight.shape
+    if weight.dtype != torch.bfloat16 or outputs % 16 or inputs % 16:
+        return GpuProduct(weight, bias)
+    rounded, scales = to_fp8(weight)
+    return lambda x: (kernels.gemv if x.numel() == inputs else kernels.fp8_matmul)(x, rounded, scales, bias)

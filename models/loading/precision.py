@@ -52,8 +52,6 @@ def _cpu_precision(dtype: str, quantize: str | None) -> Precision:
 
 
 def _gpu_precision(dtype: str, capability: tuple[int, int], quantize: str | None) -> Precision:
-    from shardline.models.kernels.gpu import products as gpu  # Brings in Triton.
-
     name = "sm_{}{}".format(*capability)
     if capability < (8, 0):
         raise SetupError(f"This GPU is {name}, and the kernels need sm_80 (Ampere) or later.")
@@ -61,9 +59,9 @@ def _gpu_precision(dtype: str, capability: tuple[int, int], quantize: str | None
     if quantize == "int8":
         raise SetupError("Quantizing to int8 is for CPUs, and this replica runs on GPUs; fp8 works there.")
     if not quantize:
-        return Precision(number_format, gpu.native)
+        return Precision(number_format, products.GpuProduct)
     if capability < (8, 9):
         raise SetupError(f"This GPU is {name}, and quantizing to fp8 needs sm_89 (Ada) or later.")
     if number_format != torch.bfloat16:
         raise SetupError(f"Quantizing to fp8 needs bfloat16 activations, not {dtype}.")
-    return Precision(number_format, gpu.fp8, head=gpu.native)
+    return Precision(number_format, products.fp8, head=products.GpuProduct)

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.nn import functional as F
 
-from shardline.models.kernels.gpu import products
+from shardline.models.kernels import products
 from shardline.workers.collectives.distributed import DistributedGroup
 from shardline.workers.collectives.symmetric import SymmetricGroup, join_symmetric
 from shardline.workers.execution.graphs import CudaRecorder
@@ -49,7 +49,7 @@ def ceilings(job):
         row.measured(2 * len(a) ** 3 / _seconds(job, lambda: torch.mm(a, b, out=c), repeats) / 1e12, "TFLOP/s")
 
     weights, tokens = [normal(*shape) for shape in LAYER], [normal(shrink, inputs) for _, inputs in LAYER]
-    packers = {"cuBLAS": (lambda weight, _: lambda x: F.linear(x, weight), 2), "ours": (products.native, 2)}
+    packers = {"cuBLAS": (lambda weight, _: lambda x: F.linear(x, weight), 2), "ours": (products.GpuProduct, 2)}
     if has_fp8(job):
         packers["ours in fp8"] = products.fp8, 1
     for name, (packer, itemsize) in packers.items():

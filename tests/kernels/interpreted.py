@@ -8,9 +8,9 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from shardline.models import kernels
-from shardline.models.kernels.gpu import attention
+from shardline.models.kernels.gpu import TRITON, attention
 from shardline.workers.local import local_engine
-from tests.kernels.trials import TRITON, Trials, assert_agree, random_calls
+from tests.kernels.trials import Trials, assert_agree, random_calls
 
 FORMATS = {
     tl.float32: (torch.float32, torch.uint32),

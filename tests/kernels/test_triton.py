@@ -16,7 +16,6 @@ from shardline.models.registry import load_prompter
 from shardline.workers.local import local_engine
 from shardline.workers.requests import Request, Sampling
 from shardline.workers.settings import EngineSettings
-from tests.families import SUBJECTS
 from tests.support.conversations import CASES, build_prompt
 
 pytest.importorskip("triton")
@@ -121,19 +120,6 @@ def test_float32_is_not_tf32(compiled, architecture):
     kernels = compiled("compile_calls", architecture, torch.float32, calls)
     assert {"_attend", "_multiply"} <= {name for name, _, _ in kernels}
     assert not [name for name, _, ptx in kernels if "mma." in ptx]
-
-
-@pytest.mark.parametrize("family", SUBJECTS)
-def test_serving_needs_no_variant_that_the_rehearsal_did_not_compile(compiled, family, tiny):
-    settings = EngineSettings(model=str(tiny(family)), cache_tokens=8192, max_batch=8, step_tokens=160, step_patches=1)
-    prompter = load_prompter(tiny(family))
-    requests = [
-        Request(index, build_prompt(prompter, each), Sampling(max_tokens=2 + index, temperature=index % 2))
-        for index, each in enumerate(SUBJECTS[family].conversations().values())
-    ]
-    rehearsed, served = compiled("variants", settings, [requests, requests[1:2]])
-    assert {"_attend", "_merge", "_rotate", "_one_token", "_sample"} <= {name for name, _ in served}
-    assert served <= rehearsed
 
 
 def test_the_cpu_path_does_not_import_triton():

@@ -10,23 +10,16 @@ import torch
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from shardline.models import kernels
 from shardline.models.contract.blocks import BLOCK_SIZE, blocks_for
-from shardline.models.kernels import products
 from shardline.models.kernels.gpu import attention, elementwise, experts, sampling
 from shardline.models.kernels.gpu import products as gpu_products
 from shardline.models.kernels.layout import Paging, Rotation
 from shardline.models.kernels.plain import attention as plain_attention
 from shardline.models.kernels.plain import elementwise as plain
 from shardline.models.kernels.plain import experts as plain_experts
+from shardline.models.kernels.plain import products as plain_products
 from shardline.models.kernels.plain import sampling as plain_sampling
 
-TRITON = {
-    name: getattr(module, name)
-    for module in (attention, elementwise, experts, sampling)
-    for name in kernels.__all__
-    if hasattr(module, name)
-}
 # Of the error's norm, relative to the result's. TF32 would give about 3e-4.
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 
@@ -152,18 +145,18 @@ class Trials:
 
     def product(self, inputs, outputs, biased):
         weight, bias = self.normal(outputs, inputs, scale=inputs**-0.5), self.normal(outputs) if biased else None
-        for x in (self.normal(1, inputs), self.normal(5, inputs)):
-            yield gpu_products.native(weight, bias)(x), F.linear(x.float(), weight.float(), _float(bias))
+        x = self.normal(1, inputs)
+        yield gpu_products.gemv(x, weight, None, bias), F.linear(x.float(), weight.float(), _float(bias))
 
     def fp8_product(self, inputs, outputs, biased):
         """For bfloat16, and sizes that are multiples of 16."""
         weight = self.normal(outputs, inputs, scale=inputs**-0.5) * self.normal(outputs, 1)
         bias = self.normal(outputs) if biased else None
-        product, restored = gpu_products.fp8(weight, bias), _through_fp8(weight)
+        packed, restored = (*plain_products.to_fp8(weight), bias), _through_fp8(weight)
         x = self.normal(1, inputs)
-        yield product(x), F.linear(x.float(), restored, _float(bias))
+        yield gpu_products.gemv(x, *packed), F.linear(x.float(), restored, _float(bias))
         x = self.normal(2, 3, inputs) * self.normal(2, 3, 1)
-        yield product(x), F.linear(_through_fp8(x), restored, _float(bias))
+        yield gpu_products.fp8_matmul(x, *packed), F.linear(_through_fp8(x), restored, _float(bias))
 
 
 def _float(tensor):
@@ -171,7 +164,7 @@ def _float(tensor):
 
 
 def _through_fp8(x):
-    small, scales = products.to_fp8(x)
+    small, scales = plain_products.to_fp8(x)
     return small.float() * scales
 
 

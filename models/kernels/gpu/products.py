@@ -1,48 +1,23 @@
-"""Matrix products. One token streams the weights through a kernel of our own; more go to PyTorch's libraries."""
+"""The matrix products that cuBLAS does not do alone: one token against a weight (GEMV), and several in fp8."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.nn import functional as F
 
-from shardline.models.kernels import products
 from shardline.models.kernels.gpu.launch import dense_rows, power_of_two, tiles
-from shardline.models.kernels.products import Product
+from shardline.models.kernels.plain import products as plain
 
-FP8_MAX = tl.constexpr(products.FP8_MAX)
+FP8_MAX = tl.constexpr(plain.FP8_MAX)
 STREAMED_ROWS = 4
 STREAMED_BYTES = 2048
 """Of each row at a time: one 16-byte load for each of a program's threads."""
 
 
-def native(weight: Tensor, bias: Tensor | None) -> Product:
-    inputs = weight.shape[1]
-    return lambda x: one_token(x, weight, None, bias) if x.numel() == inputs else F.linear(x, weight, bias)
-
-
-def fp8(weight: Tensor, bias: Tensor | None) -> Product:
-    """Weights with a scale for each output. Several tokens are converted too, with a scale for each token."""
-    outputs, inputs = weight.shape
-    if weight.dtype != torch.bfloat16 or outputs % 16 or inputs % 16:
-        return native(weight, bias)
-    small, scales = products.to_fp8(weight)
-    columns, column_scales = small.T, scales.view(1, outputs)
-
-    def product(x: Tensor) -> Tensor:
-        if x.numel() == inputs:
-            return one_token(x, small, scales, bias)
-        rows, row_scales = to_fp8(x.reshape(-1, inputs))
-        y = torch._scaled_mm(rows, columns, row_scales, column_scales, bias, out_dtype=x.dtype, use_fast_accum=True)
-        return y.view(*x.shape[:-1], outputs)
-
-    return product
-
-
-def one_token(x: Tensor, weight: Tensor, scales: Tensor | None, bias: Tensor | None) -> Tensor:
+def gemv(x: Tensor, weight: Tensor, scales: Tensor | None, bias: Tensor | None) -> Tensor:
     outputs, inputs = weight.shape
     out = x.new_empty(*x.shape[:-1], outputs)
-    _one_token[(tiles(outputs, STREAMED_ROWS),)](
+    _gemv[(tiles(outputs, STREAMED_ROWS),)](
         x.contiguous(), weight, scales, bias, out, inputs, outputs,
         ROWS=STREAMED_ROWS, TILE=STREAMED_BYTES // weight.itemsize,
     )  # fmt: skip
@@ -50,7 +25,7 @@ def one_token(x: Tensor, weight: Tensor, scales: Tensor | None, bias: Tensor | N
 
 
 @triton.jit
-def _one_token(x, weight, scales, bias, out, inputs, outputs, ROWS: tl.constexpr, TILE: tl.constexpr):
+def _gemv(x, weight, scales, bias, out, inputs, outputs, ROWS: tl.constexpr, TILE: tl.constexpr):
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     # Rows past the last repeat it, which spares the loop a mask.
     source = weight + tl.minimum(row, outputs - 1).to(tl.int64)[:, None] * inputs
@@ -66,6 +41,12 @@ def _one_token(x, weight, scales, bias, out, inputs, outputs, ROWS: tl.constexpr
     if bias is not None:
         y += tl.load(bias + row, row < outputs, 0.0).to(tl.float32)
     tl.store(out + row, y, row < outputs)
+
+
+def fp8_matmul(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
+    rows, row_scales = to_fp8(x.reshape(-1, x.shape[-1]))
+    y = torch._scaled_mm(rows, weight.T, row_scales, scales.view(1, -1), bias, out_dtype=x.dtype, use_fast_accum=True)
+    return y.view(*x.shape[:-1], len(weight))
 
 
 def to_fp8(rows: Tensor) -> tuple[Tensor, Tensor]:
