@@ -102,6 +102,14 @@ class RequestLimits:
     """The most that a gateway holds for all its requests: their messages, fetched files and processed media."""
     items: int = 64
     """The most images, sounds and videos in a request."""
+    request_fields: int = 2**17
+    """The most fields or JSON values in a request, however nested. Each takes far more memory than its bytes."""
+    key_requests: int | None = None
+    """The most requests that one API key has in a gateway at once, over all models."""
+    key_tokens_per_minute: int | None = None
+    """The most tokens of prompts and answers that one API key uses through a gateway."""
+    unread_seconds: float = 60
+    """A stream is ended once its client has taken nothing for this long."""
     stop_strings: int = 16
     stop_string_length: int = 256
     decoders: int | None = None
@@ -125,6 +133,9 @@ class ClusterConfig:
         for key, value in (vars(self.limits) | vars(self.media)).items():
             if isinstance(value, int | float) and value < 0:
                 raise SetupError(f"{key} must be at least 0, not {value}.")
+        for key in ("request_fields", "key_requests", "key_tokens_per_minute", "unread_seconds"):
+            if getattr(self.limits, key) == 0:
+                raise SetupError(f"{key} must be above 0.")
         if self.limits.held_bytes < 2 * self.limits.request_bytes:
             raise SetupError(f"held_bytes ({self.limits.held_bytes}) must be at least twice request_bytes.")
         names = [name for spec in self.models for name in spec.names]

@@ -8,7 +8,6 @@ from dataclasses import replace
 from shardline.cluster.config import ClusterConfig, ServerSettings
 from shardline.cluster.control.controller import find_controller
 from shardline.cluster.control.ray_cluster import RayCluster
-from shardline.cluster.gateway.access import Access
 from shardline.cluster.gateway.admin import Admin
 from shardline.cluster.gateway.card import check_shape
 from shardline.cluster.gateway.directory import Directory
@@ -33,8 +32,8 @@ NOTICE_SECONDS = 0.2
 class Server:
     def __init__(self, config: ClusterConfig, settings: ServerSettings) -> None:
         self._config, self._settings = config, settings
-        self._access = Access(settings)
         self._listener = Listener(settings, config.limits)
+        self._access = self._listener.access
         self.address = self._listener.address
         self._http = None if settings.http_port is None else HttpListener(settings, settings.http_port, config.limits)
         self.http_url = self._http.url if self._http else None

@@ -66,15 +66,13 @@ class Directory:
         raise Refusal(StatusCode.NOT_FOUND, f"The model {quoted(name)} is not served; these are: {names}.")
 
     @contextlib.contextmanager
-    def admit(self, name: str) -> Iterator[Served]:
-        served = self.find(name)
-        if served.requests >= (most := served.spec.max_requests):
-            raise Refusal(StatusCode.RESOURCE_EXHAUSTED, f"The model has {most} requests already; try again later.")
+    def track(self, served: Served) -> Iterator[None]:
+        """Count a request for the length of the block, and wake its model if that has no replica."""
         served.requests += 1
         if not served.route.links:
             self._woken.set()
         try:
-            yield served
+            yield
         finally:
             served.requests -= 1
 

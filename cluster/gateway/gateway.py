@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 
 from shardline.cluster.config import ClusterConfig
+from shardline.cluster.gateway.admission import Admission
 from shardline.cluster.gateway.budget import Budget, Hold
 from shardline.cluster.gateway.card import Card
 from shardline.cluster.gateway.directory import Directory, Served
@@ -28,10 +29,11 @@ class Gateway:
     def __init__(self, directory: Directory, media: MediaCache, config: ClusterConfig, budget: Budget) -> None:
         self.directory, self.media, self.config = directory, media, config
         self.budget = budget
+        self._admission = Admission(directory, config.limits)
 
     async def generate(self, request: pb.GenerateRequest, tenant: bytes) -> Deltas:
         """Close the generator to cancel the request."""
-        with self.directory.admit(request.model) as served, Hold(self.budget) as hold:
+        with self._admission.admit(request.model, tenant) as served, Hold(self.budget) as hold:
             adapter = served.spec.adapter(request.model)
             card = await asyncio.shield(served.card)
             check_messages(request.messages, card, self.config.limits)
@@ -45,7 +47,7 @@ class Gateway:
                     yield delta
 
     async def transcribe(self, request: pb.TranscribeRequest, tenant: bytes) -> pb.TranscribeResponse:
-        with self.directory.admit(request.model) as served, Hold(self.budget) as hold:
+        with self._admission.admit(request.model, tenant) as served, Hold(self.budget) as hold:
             adapter = served.spec.adapter(request.model)
             card = await asyncio.shield(served.card)
             card.prompter.check_counts(["audio"])

@@ -8,7 +8,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from shardline.cluster.config import RequestLimits, ServerSettings
-from shardline.cluster.gateway.access import server_credentials
+from shardline.cluster.gateway.access import Access, server_credentials
 from shardline.cluster.gateway.budget import Budget
 from shardline.cluster.gateway.uploads import Uploads
 from shardline.models.errors import SetupError
@@ -23,6 +23,7 @@ WINDOW_BYTES = 4 * 2**20
 
 class Listener:
     def __init__(self, settings: ServerSettings, limits: RequestLimits) -> None:
+        self.access = Access(settings)
         self.budget = Budget(limits.held_bytes)
         self._uploads = Uploads(self.budget, limits.request_bytes)
         self.server = grpc.aio.server(
