@@ -14,6 +14,8 @@ from shardline.models.kernels.layout import Paging
 DECODE_PROGRAMS = 1024
 """Keys are split until there are about this many programs, several for each multiprocessor."""
 MOST_SPLITS = 32
+PROMPT_ROWS = {128: 128, 256: 32}
+"""The rows in a tile of a prompt, for the head sizes at which 64 would take too many registers or too much memory."""
 NO_WINDOW = 2**30
 PAGE = tl.constexpr(BLOCK_SIZE)
 # Below any score, yet finite, so that a row that has seen no key subtracts it without making a NaN.
@@ -25,19 +27,16 @@ def paged_attention(queries: Tensor, cache: Tensor, paging: Paging, scale: float
     tokens, heads, dim = queries.shape
     kv_heads = cache.shape[2] // 2
     group, padded_dim = heads // kv_heads, max(16, power_of_two(dim))
-    # Tiles of wide heads and of float32 are smaller, to fit the 99 KiB of shared memory that every card has.
-    wide, exact = padded_dim > 128, queries.dtype == torch.float32
+    exact = queries.dtype == torch.float32
     out = queries.new_empty(tokens, heads * dim)
 
     def launch(sequences: range, parts: int, rows: int, into: Tensor, log_totals: Tensor | None = None) -> None:
-        # Reading the table takes every other stage, so five keep two tiles of keys on their way.
-        stages = 1 if exact else 5 if rows == 16 else 3
+        keys, warps, stages = _tiling(rows, padded_dim, exact)
         _attend[kv_heads, parts, len(sequences)](
             queries, cache, into, log_totals, paging.tables, paging.starts, paging.first, paging.end,
             *queries.stride()[:2], *cache.stride()[:3], *paging.tables.stride(),
             sequences.start, scale * math.log2(math.e), NO_WINDOW if window is None else window,
-            GROUP=group, DIM=dim, PADDED_DIM=padded_dim, ROWS=rows, KEYS=16 if exact else 32 if wide else 64,
-            num_warps=8 if wide and rows > 32 else 4, num_stages=stages,
+            GROUP=group, DIM=dim, PADDED_DIM=padded_dim, ROWS=rows, KEYS=keys, num_warps=warps, num_stages=stages,
         )  # fmt: skip
 
     if singles := paging.counts.count(1):
@@ -54,9 +53,22 @@ def paged_attention(queries: Tensor, cache: Tensor, paging: Paging, scale: float
         else:
             launch(range(singles), 1, rows, out)
     if singles < len(paging.counts):
-        rows = 16 if exact else 64
+        rows = 16 if exact else PROMPT_ROWS.get(padded_dim, 64)
         launch(range(singles, len(paging.counts)), tiles(max(paging.counts) * group, rows), rows, out)
     return out
+
+
+def _tiling(rows: int, padded_dim: int, exact: bool) -> tuple[int, int, int]:
+    """Choose the keys in a tile, the warps of a program and the stages of its loop.
+
+    A program must fit its registers, and the 99 KiB of shared memory that every supported card gives it.
+    """
+    if exact:
+        return 16, 4, 1
+    has_many_sums = rows * padded_dim >= 8192
+    keys = 32 if has_many_sums or padded_dim > 128 else 64
+    # Reading the block table takes every other stage, so five keep two tiles of keys on their way.
+    return keys, 8 if has_many_sums else 4, 5
 
 
 @triton.jit(

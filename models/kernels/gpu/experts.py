@@ -65,7 +65,8 @@ def _multiply(
     """Some columns of one expert's product. With an activation, its matrix is the gate's and then the up's."""
     column = (tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     expert = tl.program_id(1)
-    matrix = matrices + expert.to(tl.int64) * expert_stride + column * output_stride
+    # Columns past the last wrap round and are never stored. That spares the loop a mask, and the registers it takes.
+    matrix = matrices + expert.to(tl.int64) * expert_stride + column % outputs * output_stride
     length = tl.load(lengths + expert)
     for start in range(0, length, ROWS):
         row = start + tl.arange(0, ROWS)
@@ -76,7 +77,7 @@ def _multiply(
         for at in range(0, inputs, DEPTH):
             inner = at + tl.arange(0, DEPTH)
             a = tl.load(source + inner[None, :], (row < length)[:, None] & (inner < inputs)[None, :], 0.0)
-            place, inside = matrix + inner[:, None] * input_stride, (inner < inputs)[:, None] & (column < outputs)
+            place, inside = matrix + inner[:, None] * input_stride, (inner < inputs)[:, None]
             result = tl.dot(a, tl.load(place, inside, 0.0), result, input_precision="ieee")
             if ACTIVATION is not None:
                 up = tl.dot(a, tl.load(place + outputs * output_stride, inside, 0.0), up, input_precision="ieee")

@@ -10,17 +10,19 @@ from shardline.models.kernels.plain import products as plain
 
 FP8_MAX = tl.constexpr(plain.FP8_MAX)
 STREAMED_ROWS = 4
-STREAMED_BYTES = 2048
-"""Of each row at a time: one 16-byte load for each of a program's threads."""
+"""A program of `gemv` reads this many rows of the weight side by side, so each thread has as many loads in flight."""
+VALUES_PER_LOAD = tl.constexpr(8)
+"""The most 16-bit values that one load holds."""
+STREAMED_COLUMNS = 1024
+"""Of each row at a time: one load for each of a program's 128 threads."""
 
 
 def gemv(x: Tensor, weight: Tensor, scales: Tensor | None, bias: Tensor | None) -> Tensor:
     outputs, inputs = weight.shape
     out = x.new_empty(*x.shape[:-1], outputs)
     _gemv[(tiles(outputs, STREAMED_ROWS),)](
-        x.contiguous(), weight, scales, bias, out, inputs, outputs,
-        ROWS=STREAMED_ROWS, TILE=STREAMED_BYTES // weight.itemsize,
-    )  # fmt: skip
+        x.contiguous(), weight, scales, bias, out, inputs, outputs, ROWS=STREAMED_ROWS, TILE=STREAMED_COLUMNS
+    )
     return out
 
 
@@ -29,13 +31,14 @@ def _gemv(x, weight, scales, bias, out, inputs, outputs, ROWS: tl.constexpr, TIL
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     # Rows past the last repeat it, which spares the loop a mask.
     source = weight + tl.minimum(row, outputs - 1).to(tl.int64)[:, None] * inputs
-    y = tl.zeros([ROWS], tl.float32)
+    # Each thread keeps its own sums until the end. Adding them up in the loop would make threads wait for one another.
+    sums = tl.zeros([ROWS, TILE], tl.float32)
     for start in range(0, inputs, TILE):
-        # Loading x in the weights' shape gives both one layout, so nothing passes through shared memory.
-        column = tl.broadcast_to(start + tl.arange(0, TILE)[None, :], [ROWS, TILE])
+        # A load could hold twice as many fp8 weights, but x would then reach their threads through shared memory.
+        column = tl.max_contiguous(start + tl.arange(0, TILE), VALUES_PER_LOAD)[None, :]
         w = tl.load(source + column, column < inputs, 0.0, eviction_policy="evict_first")
-        # Summing each tile at once keeps registers free, and so more programs, and their loads, in flight.
-        y += tl.sum(w.to(tl.float32) * tl.load(x + column, column < inputs, 0.0).to(tl.float32), 1)
+        sums += w.to(tl.float32) * tl.load(x + column, column < inputs, 0.0).to(tl.float32)
+    y = tl.sum(sums, 1)
     if scales is not None:
         y *= tl.load(scales + row, row < outputs, 0.0)
     if bias is not None:
