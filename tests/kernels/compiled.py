@@ -1,15 +1,17 @@
-"""Runs in a process in which launching a kernel compiles it for a GPU that is not there."""
+"""Makes a launch of a Triton kernel compile it for a GPU that is not there, and execute its PTX if asked."""
 
+from contextlib import contextmanager
 from unittest import mock
 
-import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
-from tests.kernels.trials import Trials
+from tests.kernels.ptx.launch import launch
 
 
 class AbsentGpu:
+    """Stands in for Triton's driver, as far as compiling needs one."""
+
     def __init__(self, architecture):
         self.architecture = architecture
 
@@ -17,23 +19,28 @@ class AbsentGpu:
         return GPUTarget("cuda", self.architecture, 32)
 
     def get_current_device(self):
-        return self.architecture
+        return self.architecture  # Triton keeps the kernels of each device apart.
 
     def get_current_stream(self, device):
         return 0
 
 
-def compile_calls(architecture, dtype, calls):
-    """Each kernel that these trials launch, as its name, its shared memory and its PTX."""
-    driver.set_active(AbsentGpu(architecture))
-    compiled, run = {}, JITFunction.run
+@contextmanager
+def compiling_for(architecture, schedule=None, edit=lambda ptx: ptx):
+    """Yield a set that collects each compiled kernel that is launched.
 
-    def compile_only(function, *args, grid, warmup, **kwargs):
-        kernel = run(function, *args, grid=grid, warmup=True, **kwargs)
-        assert kernel.asm["cubin"]
-        compiled[kernel.hash] = kernel.name, kernel.metadata.shared, kernel.asm["ptx"]
+    With a schedule, a launch also executes the kernel's PTX, as `edit` changes it. Without one, it writes no results.
+    """
+    kernels, compile_or_run = set(), JITFunction.run
 
-    with mock.patch.object(JITFunction, "run", compile_only), torch.inference_mode():
-        for name, arguments in calls:
-            list(getattr(Trials("cpu", dtype), name)(*arguments))
-    return list(compiled.values())
+    def run(function, *args, grid, warmup, **kwargs):
+        kernel = compile_or_run(function, *args, grid=grid, warmup=True, **kwargs)
+        kernels.add(kernel)
+        if schedule:
+            given = dict(zip(function.arg_names, args, strict=False)) | kwargs
+            arguments = [given[name] for name, type in kernel.src.signature.items() if type != "constexpr"]
+            ptx = edit(kernel.asm["ptx"])
+            launch(ptx, grid, arguments, kernel.metadata.num_warps, kernel.metadata.shared, schedule)
+
+    with mock.patch.object(driver, "_active", AbsentGpu(architecture)), mock.patch.object(JITFunction, "run", run):
+        yield kernels

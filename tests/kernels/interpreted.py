@@ -26,7 +26,14 @@ def convert_float(values, source, target, rounding):
     return numbers.to(FORMATS[target][0]).view(FORMATS[target][1]).numpy().reshape(values.shape)
 
 
+def patch_tensor(tensor, scope, original=interpreter._patch_lang_tensor):
+    """Triton 3.6 makes a loop's bound with `int` of an array of one value, which newer NumPy refuses."""
+    original(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+
 interpreter._convert_float = convert_float
+interpreter._patch_lang_tensor = patch_tensor
 attention.DECODE_PROGRAMS = 12  # The interpreter runs them one by one.
 np.seterr(divide="ignore", over="ignore")  # The logarithm of a min_p of 0, and exponentials that saturate.
 

@@ -1,11 +1,10 @@
-"""Each Triton kernel equals its plain counterpart in the interpreter, and compiles for real GPUs."""
+"""Each Triton kernel equals its plain counterpart in Triton's interpreter."""
 
 import multiprocessing
 import os
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
 from importlib import import_module
 from unittest import mock
 
@@ -21,39 +20,28 @@ from tests.support.conversations import CASES, build_prompt
 pytest.importorskip("triton")
 pytestmark = pytest.mark.kernels
 
-SHARED_MEMORY_BYTES = 99 * 1024  # The least that a supported card gives a program.
 
-
-def call(module, function, *arguments):
-    return getattr(import_module(f"tests.kernels.{module}"), function)(*arguments)
-
-
-@contextmanager
-def process_for(module, interpret):
-    """Triton decides whether to interpret when it is imported, so each mode needs a process."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        with mock.patch.dict(os.environ, TRITON_INTERPRET=interpret):
-            pool.submit(os.getpid).result()
-        yield lambda *arguments: pool.submit(call, module, *arguments).result()
+def call(function, *arguments):
+    return getattr(import_module("tests.kernels.interpreted"), function)(*arguments)
 
 
 @pytest.fixture(scope="module")
 def interpreted():
-    with process_for("interpreted", "1") as run:
-        yield run
+    """Triton decides whether to interpret when it is imported, so that needs a process of its own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
+            pool.submit(os.getpid).result()
+        yield lambda *arguments: pool.submit(call, *arguments).result()
 
 
-@pytest.fixture(scope="module")
-def compiled():
-    with process_for("compiled", "0") as run:
-        yield run
-
-
-# The interpreter cannot multiply bfloat16 matrices, so float16 stands for both.
-@pytest.mark.parametrize(("dtype", "seed"), [(torch.float32, 0), (torch.float16, 1)], ids=["float32", "float16"])
 @pytest.mark.parametrize("name", ["attention", "rotation", "norm", "gated", "experts", "sampling", "product"])
-def test_equals_its_counterpart(interpreted, name, dtype, seed):
-    interpreted("run_random", name, dtype, seed)
+def test_equals_its_counterpart(interpreted, name):
+    interpreted("run_random", name, torch.float32, 0)
+
+
+@pytest.mark.parametrize("name", ["attention", "experts"])
+def test_odd_sizes_in_the_larger_tiles_of_16_bit_floats(interpreted, name):
+    interpreted("run_random", name, torch.float16, 1)
 
 
 @pytest.mark.parametrize("programs", [1, 1024])
@@ -63,11 +51,6 @@ def test_decode_with_no_splits_and_with_the_most(interpreted, programs):
 
 def test_experts_with_more_choices_than_one_pass_lists(interpreted):
     interpreted("run", "experts", (3, 16, 16, 3, "gelu", [400]), torch.float16)
-
-
-@pytest.mark.parametrize("arguments", [(2080, 48, True), (64, 16, False)])
-def test_fp8_products(interpreted, arguments):
-    interpreted("run", "fp8_product", arguments, torch.bfloat16)
 
 
 def test_offsets_past_two_to_the_31(interpreted):
@@ -88,38 +71,6 @@ def test_a_whole_model(interpreted, tiny):
         assert [(each.token, each.logprobs.chosen) for each in outputs] == [
             (each.token, pytest.approx(each.logprobs.chosen, abs=1e-4)) for each in expected[index]
         ]
-
-
-@pytest.mark.parametrize("architecture", [80, 90])
-def test_compiles_in_bfloat16(compiled, architecture):
-    calls = [
-        ("attention", (8, 2, 128)),
-        ("attention", (4, 1, 256, 512)),
-        ("rotation", (8, 2, 128, 128, False)),
-        ("norm", (4096,)),
-        ("gated", (11008, "silu")),
-        ("experts", (4, 256, 128, 2, "silu")),
-        ("sampling", (32064, 2)),
-        ("product", (4096, 64, True)),
-        *[("fp8_product", (4096, 64, False))] * (architecture >= 89),
-    ]
-    kernels = compiled("compile_calls", architecture, torch.bfloat16, calls)
-    assert len({name for name, _, _ in kernels}) == 10 + (architecture >= 89)
-    for name, shared, ptx in kernels:
-        assert shared <= SHARED_MEMORY_BYTES, name
-        if name in ("_attend", "_multiply"):
-            assert "mma" in ptx, f"{name} does not use tensor cores"
-            assert "cp.async" in ptx, f"{name} does not overlap its loads with its arithmetic"
-        if name == "_sample":
-            assert "lg2.approx" not in ptx, "the noise needs an exact logarithm near 1"
-
-
-@pytest.mark.parametrize("architecture", [80, 90])
-def test_float32_is_not_tf32(compiled, architecture):
-    calls = [("attention", (4, 2, 16)), ("experts", (4, 64, 32, 2, "gelu", [1]))]
-    kernels = compiled("compile_calls", architecture, torch.float32, calls)
-    assert {"_attend", "_multiply"} <= {name for name, _, _ in kernels}
-    assert not [name for name, _, ptx in kernels if "mma." in ptx]
 
 
 def test_the_cpu_path_does_not_import_triton():

@@ -19,6 +19,7 @@ from shardline.models.kernels.plain import elementwise as plain
 from shardline.models.kernels.plain import experts as plain_experts
 from shardline.models.kernels.plain import products as plain_products
 from shardline.models.kernels.plain import sampling as plain_sampling
+from tests.kernels.cublas import cublas_on
 
 # Of the error's norm, relative to the result's. TF32 would give about 3e-4.
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
@@ -54,10 +55,15 @@ class Trials:
     def attention(
         self, heads, kv_heads, dim, window=None, cross=False, singles=3, longest=200, skipped_blocks=0, runs=2
     ):
-        """Single tokens beside chunks of prompts. With `cross`, tokens see any range of keys, or none."""
+        """Single tokens beside chunks of prompts, all of random lengths."""
         pick = self.random.randint
         counts = [1] * singles + sorted(pick(2, 40) for _ in range(runs))
         lengths = [count + pick(0, longest) for count in counts]
+        return self.attention_over(counts, lengths, heads, kv_heads, dim, window, cross, skipped_blocks)
+
+    def attention_over(self, counts, lengths, heads, kv_heads, dim, window=None, cross=False, skipped_blocks=0):
+        """Sequences with these numbers of queries and of keys. With `cross`, tokens see any range of keys, or none."""
+        pick = self.random.randint
         ranges = [
             sorted((pick(0, length), pick(0, length))) if cross else (0, length - count + index + 1)
             for count, length in zip(counts, lengths, strict=True)
@@ -79,7 +85,7 @@ class Trials:
             return Paging(starts[:0], tables, starts, first, end, counts, lengths)
 
         # Graphs keep their tables transposed.
-        ours = paging((tables + skipped_blocks).T.contiguous().T if singles % 2 else tables + skipped_blocks)
+        ours = paging((tables + skipped_blocks).T.contiguous().T if counts.count(1) % 2 else tables + skipped_blocks)
         with sdpa_kernel(SDPBackend.MATH):
             expected = plain_attention.paged_attention(queries.float(), used.float(), paging(tables), dim**-0.5, window)
         yield attention.paged_attention(queries, cache, ours, dim**-0.5, window), expected
@@ -156,7 +162,14 @@ class Trials:
         x = self.normal(1, inputs)
         yield gpu_products.gemv(x, *packed), F.linear(x.float(), restored, _float(bias))
         x = self.normal(2, 3, inputs) * self.normal(2, 3, 1)
-        yield gpu_products.fp8_matmul(x, *packed), F.linear(_through_fp8(x), restored, _float(bias))
+        with cublas_on(self.device):
+            ours = gpu_products.fp8_matmul(x, *packed)
+        yield ours, F.linear(_through_fp8(x), restored, _float(bias))
+
+
+def trial_case(trial, dtype=torch.bfloat16, **arguments):
+    """Return a function that runs this trial on CPU tensors, and returns its pairs."""
+    return lambda: list(getattr(Trials("cpu", dtype), trial)(**arguments))
 
 
 def _float(tensor):
