@@ -39,7 +39,9 @@ class Request:
     answer: list[int] = field(default_factory=list)
     """Tokens already produced elsewhere, which this request continues."""
     tenant: bytes = b""
-    """Requests share cached prefixes only within a tenant."""
+    """Requests share cached prefixes only within a tenant, and tenants share a replica equally."""
+    priority: int = 0
+    """Among one tenant's requests, a lower number is served first."""
 
 
 class Logprobs(NamedTuple):

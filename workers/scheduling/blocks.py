@@ -40,6 +40,10 @@ class BlockPool:
             self._holders[block] += 1
         return blocks
 
+    def count_unshared(self, blocks: list[int]) -> int:
+        """How many of these held blocks would come free if they were released."""
+        return sum(self._holders[block] == 1 for block in blocks)
+
     def publish(self, block: int, digest: bytes) -> None:
         """Let later requests find a full block."""
         if digest not in self._by_digest:

@@ -13,6 +13,11 @@ class MediaLedger:
         self._rows = 0
         self._encode: dict[bytes, Piece] = {}
         self._spent = 0
+        self.is_spent = False
+        """Whether this step's budget has turned a piece down."""
+
+    def holds(self, key: bytes) -> bool:
+        return key in self._held
 
     def provide(self, key: bytes, piece: Piece) -> bool:
         """Whether this step can use the piece, by encoding it if the budget allows."""
@@ -33,6 +38,7 @@ class MediaLedger:
     def close_step(self) -> tuple[dict[bytes, Piece], list[bytes]]:
         """What to encode before this step, and what to forget after it."""
         encode, self._encode, self._spent = self._encode, {}, 0
+        self.is_spent = False
         forget = []
         while self._rows > self._most_rows:
             key, rows = self._held.popitem(last=False)
@@ -43,6 +49,7 @@ class MediaLedger:
     def _spend(self, cost: int) -> bool:
         """A step's first cost is met, however large."""
         if self._spent and self._spent + cost > self._step_patches:
+            self.is_spent = True
             return False
         self._spent += cost
         return True

@@ -13,8 +13,11 @@ from shardline.workers.scheduling.plan import Admission
 
 
 class Sequence:
-    def __init__(self, request: Request, context: int) -> None:
+    def __init__(self, request: Request, context: int, arrival: int) -> None:
         self.request = request
+        self.arrival = arrival
+        self.order = request.priority, arrival
+        """Its place among its tenant's requests. The least is served first and preempted last."""
         self.prompt = request.prompt
         self.tokens = [*self.prompt.token_ids, *request.answer]
         self.most_tokens = min(context, len(self.prompt.token_ids) + request.sampling.max_tokens)
@@ -23,9 +26,9 @@ class Sequence:
         self.scheduled = 0
         """Tokens whose keys are in the cache, or will be once the steps in flight have run."""
         self.row = -1
-        self.announced = False
-        """Whether the ranks know that it has its row."""
         self.blocks: list[int] = []
+        self.announced_blocks = 0
+        """How many of `blocks` the ranks know of. It is 0 until they know that it has its row."""
         self.cross_blocks: list[int] = []
         self.published = 0
         self.cached_tokens: int | None = None
@@ -40,6 +43,15 @@ class Sequence:
     @property
     def length(self) -> int:
         return len(self.tokens) + self.in_flight
+
+    @property
+    def is_running(self) -> bool:
+        return self.row >= 0
+
+    @property
+    def is_prefilling(self) -> bool:
+        """Whether a running request has more than its newest token left to read."""
+        return self.scheduled < len(self.tokens) - 1
 
     def admission(self) -> Admission:
         answer = self.tokens[len(self.prompt.token_ids) :]
