@@ -2,21 +2,28 @@
 
 import contextlib
 import itertools
+import logging
 import queue
 import threading
-from collections import defaultdict
+import time
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 from cachetools import LRUCache
 
 from shardline.cluster.control.messages import Cancel, Load, Missing, Refused, Taken
+from shardline.cluster.fairness import Claim, FairQueue
 from shardline.models.contract.prompt import Piece
 from shardline.models.errors import InputError
 from shardline.workers.collectives.wire import Channel, Listener
 from shardline.workers.engine import Engine
 from shardline.workers.requests import Request
 from shardline.workers.scheduling.seats import Room, Seats
+
+log = logging.getLogger(__name__)
+
+ACCEPT_RETRY_SECONDS = 0.1
 
 
 class Peer:
@@ -41,7 +48,9 @@ class Peer:
         try:
             while True:
                 self._inbox.put((self, self._channel.receive()))
-        except OSError:
+        except Exception as error:
+            if not isinstance(error, OSError):
+                log.exception("A gateway's message could not be read, so its connection is closed.")
             self._inbox.put((self, None))
             self._outbox.put(None)
             self._channel.close()
@@ -75,6 +84,8 @@ class Port:
         settings, limits = engine.shard.settings, engine.shard.limits
         self._seats = Seats(settings.model, room=Room(limits.adapter_values, settings.tp, settings.pp))
         self._unseated: dict[int, Request] = {}
+        self._seat_queue: FairQueue[int] = FairQueue()
+        self._seated: dict[int, bytes] = {}  # The tenant of each request that uses an adapter.
         threading.Thread(target=self._accept, daemon=True).start()
 
     @property
@@ -104,7 +115,15 @@ class Port:
 
     def _accept(self) -> None:
         while True:
-            Peer(self._listener.accept(), self._inbox, self._engine.shard.settings.stream_seconds)
+            channel = None
+            try:
+                channel = self._listener.accept()
+                Peer(channel, self._inbox, self._engine.shard.settings.stream_seconds)
+            except Exception:  # Such as a moment without a file descriptor or a thread to spare.
+                log.exception("A gateway's connection could not be accepted.")
+                if channel:
+                    channel.close()
+                time.sleep(ACCEPT_RETRY_SECONDS)
 
     def _receive(self, peer: Peer, messages: list[Any] | None) -> None:
         for message in map(Cancel, list(peer.engine_ids)) if messages is None else messages:
@@ -128,13 +147,26 @@ class Port:
         self._unanswered.add(request.id)
         if request.prompt.adapter:
             self._unseated[request.id] = request
+            self._seat_queue.push(Claim(request.tenant, request.priority), request.id)
         else:
             self._schedule(request)
 
     def _seat_waiting(self) -> None:
-        """In order of arrival, so that busy adapters cannot keep another out for ever."""
-        while self._unseated and self._schedule(request := next(iter(self._unseated.values()))):
-            self._unseated.pop(request.id, None)
+        """Schedule the requests that wait for an adapter's seat, first those of the tenant with the fewest seated.
+
+        None passes one that must wait, so that busy adapters cannot keep another out for ever.
+        """
+        if not self._seat_queue:
+            return
+        seated = Counter(self._seated.values())
+        while self._seat_queue:
+            tenant, engine_id = self._seat_queue.peek(seated)
+            if not self._schedule(self._unseated[engine_id]):
+                return
+            if self._unseated.pop(engine_id, None):  # A refused request is gone already.
+                self._seat_queue.pop(tenant)
+                self._seated[engine_id] = tenant
+                seated[tenant] += 1
 
     def _schedule(self, request: Request) -> bool:
         """False if the request must wait for a seat."""
@@ -154,7 +186,9 @@ class Port:
         peer, request_id = self._owners.pop(engine_id)
         del peer.engine_ids[request_id]
         self._unanswered.discard(engine_id)
-        self._unseated.pop(engine_id, None)
+        if request := self._unseated.pop(engine_id, None):
+            self._seat_queue.discard(Claim(request.tenant, request.priority), engine_id)
+        self._seated.pop(engine_id, None)
         self._seats.leave(engine_id)
 
     def _flush(self, is_urgent: bool) -> None:

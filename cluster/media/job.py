@@ -17,6 +17,7 @@ class Job:
     tenant: bytes = b""
     in_clips: bool = False
     """Whether a long sound becomes several items, each short enough to transcribe."""
+    priority: int = 0
 
     def digest(self) -> bytes:
         """Names everything that the result depends on."""

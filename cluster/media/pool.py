@@ -5,16 +5,18 @@ import os
 import pickle
 import signal
 import sys
+from dataclasses import replace
 from typing import NamedTuple
 
 import psutil
 
 from shardline.cluster import streams
 from shardline.cluster.config import ClusterConfig
+from shardline.cluster.fairness import Claim, FairSlots
 from shardline.cluster.media.job import Job
 from shardline.models.contract.prompt import Item
 from shardline.models.errors import InputError
-from shardline.workers.collectives.wire import Address, pack
+from shardline.workers.collectives.wire import Address
 
 # Threads do not survive a fork, and the pool is parallel already.
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
@@ -30,7 +32,7 @@ class MediaPool:
     def __init__(self, config: ClusterConfig) -> None:
         self._config = config
         size = config.limits.decoders or min(max(2, (os.cpu_count() or 1) // 2), 16)
-        self._slots = asyncio.Semaphore(size)
+        self._slots = FairSlots(size)
         self._running: set[asyncio.Task[list[Item] | InputError]] = set()
         self._idle: list[Worker] = []
         self._parent: asyncio.subprocess.Process | None = None
@@ -56,12 +58,13 @@ class MediaPool:
             return self._address
 
     async def run(self, job: Job) -> list[Item]:
-        await self._slots.acquire()
+        claim = Claim(job.tenant, job.priority)
+        await self._slots.acquire(claim)
         # A job that has begun keeps its slot to the end, even if nobody waits for it any more.
         running = asyncio.create_task(self._run(job))
         self._running.add(running)
         running.add_done_callback(self._running.discard)
-        running.add_done_callback(lambda _: self._slots.release())
+        running.add_done_callback(lambda _: self._slots.release(claim))
         result = await asyncio.shield(running)
         if isinstance(result, InputError):
             raise result
@@ -77,7 +80,7 @@ class MediaPool:
     async def _run(self, job: Job) -> list[Item] | InputError:
         worker, limit = await self._worker(), self._config.limits.decode_seconds
         try:
-            result = await _decoded(worker, (job, len(self._running)), limit)
+            result = await _decoded(worker, job, len(self._running), limit)
         except TimeoutError:
             os.kill(worker.pid, signal.SIGKILL)
             result = InputError(f"The {job.modality} took longer to decode than the limit of {limit} s.")
@@ -98,17 +101,22 @@ class MediaPool:
         return Worker(reader, writer, pid=await streams.receive(reader))
 
 
-async def _decoded(worker: Worker, task: tuple[Job, int], seconds: float) -> list[Item] | InputError:
+async def _decoded(worker: Worker, job: Job, crowd: int, seconds: float) -> list[Item] | InputError:
     """The time that a worker waits for a busy processor is not its file's fault, and does not count."""
     process = psutil.Process(worker.pid)
     began = sum(process.cpu_times()[:2])
-    worker.writer.write(pack(task))
-    reply = asyncio.ensure_future(streams.receive(worker.reader))
+    reply = asyncio.create_task(_exchange(worker, job, crowd))
     while not (await asyncio.wait([reply], timeout=seconds))[0]:
         used = sum(process.cpu_times()[:2]) - began
         began, seconds = began + used, seconds - used
         if not used or seconds < 1:
             reply.cancel()
             raise TimeoutError
-    result: list[Item] | InputError = reply.result()
+    return reply.result()
+
+
+async def _exchange(worker: Worker, job: Job, crowd: int) -> list[Item] | InputError:
+    # As a buffer, the file travels beside the pickle and is not copied into it.
+    await streams.send(worker.writer, (replace(job, data=b""), pickle.PickleBuffer(job.data), crowd))
+    result: list[Item] | InputError = await streams.receive(worker.reader)
     return result

@@ -12,9 +12,11 @@ import select
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
+import numpy as np
 import psutil
 
 from shardline.cluster.config import ClusterConfig
@@ -63,13 +65,15 @@ def work(channel: Channel, config: ClusterConfig) -> None:
         resource.setrlimit(resource.RLIMIT_AS, (most, most))
     channel.send(os.getpid())
     while True:
-        job, crowd = channel.receive()
+        job, data, crowd = channel.receive()
+        job = replace(job, data=bytes(data))
+        del data
         # All of a rank's threads wait while one is displaced, so the files being decoded divide that tenth among them.
         # Niceness cannot be taken back, but it belongs to a thread.
         niceness = NICENESS + round(math.log(crowd, NICENESS_STEP))
         try:
             with ThreadPoolExecutor(initializer=os.nice, initargs=(niceness,)) as thread:
-                channel.send(thread.submit(process, job, config).result())
+                channel.send(_contiguous(thread.submit(process, job, config).result()))
         except InputError as error:
             channel.send(error)
         except MemoryError:
@@ -92,6 +96,14 @@ def process(job: Job, config: ClusterConfig) -> list[Item]:
 
     video = decode_video(job.data, lambda timeline: prompter.choose_frames(timeline, job.options), limits)
     return [prompter.process(video, job.options)]
+
+
+def _contiguous(items: list[Item]) -> list[Item]:
+    """Only an array without gaps travels beside a pickle. Any other would be copied on the gateway's event loop."""
+    for item in items:
+        for piece in item.pieces:
+            piece.arrays = {name: np.asarray(array, order="C") for name, array in piece.arrays.items()}
+    return items
 
 
 @lru_cache(64)

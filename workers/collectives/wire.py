@@ -1,4 +1,8 @@
-"""Pickled messages over TCP, between processes that share a secret. Nothing is unpickled from anyone else."""
+"""Pickled messages over TCP, between processes that share a secret. Nothing is unpickled from anyone else.
+
+A message is a count of parts, each part's length, and the parts. The first is the pickle. The others are its large
+arrays, which are sent from where they lie and used where they arrive, so pickling costs nothing for their size.
+"""
 
 import contextlib
 import hmac
@@ -9,9 +13,13 @@ import struct
 import sys
 from typing import Any, NamedTuple
 
+import numpy as np
+
 LENGTH = struct.Struct("!Q")
 SECRET_BYTES = 32
 GREETING_SECONDS = 10
+INLINE_BYTES = 2**14
+"""A smaller array is cheaper to copy into the pickle than to send as a part."""
 
 
 class Address(NamedTuple):
@@ -23,9 +31,34 @@ class Address(NamedTuple):
         return f"{self.host}:{self.port}"
 
 
+def frames(message: Any) -> list[memoryview]:
+    """What to send for a message, in order."""
+    arrays: list[memoryview] = []
+
+    def is_inline(buffer: pickle.PickleBuffer) -> bool:
+        data = buffer.raw()
+        if len(data) < INLINE_BYTES:
+            return True
+        arrays.append(data)
+        return False
+
+    body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL, buffer_callback=is_inline)
+    header = [1 + len(arrays), len(body), *map(len, arrays)]
+    return [memoryview(b"".join([*map(LENGTH.pack, header), body])), *arrays]
+
+
 def pack(message: Any) -> bytes:
-    body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-    return LENGTH.pack(len(body)) + body
+    """A message's frames in one piece."""
+    return b"".join(frames(message))
+
+
+def blank_parts(lengths: bytes) -> list[memoryview]:
+    """Room for a message's parts. Unlike a bytearray's, it is not filled with zeros first."""
+    return [np.empty(length, np.uint8).data for (length,) in LENGTH.iter_unpack(lengths)]
+
+
+def unpack(parts: list[memoryview]) -> Any:
+    return pickle.loads(parts[0], buffers=parts[1:])
 
 
 def tune(connection: socket.socket) -> None:
@@ -51,11 +84,15 @@ class Channel:
         return cls(connection)
 
     def send(self, message: Any) -> None:
-        self.socket.sendall(pack(message))
+        for frame in frames(message):
+            self.socket.sendall(frame)
 
     def receive(self) -> Any:
-        (length,) = LENGTH.unpack(self._read(LENGTH.size))
-        return pickle.loads(self._read(length))
+        (count,) = LENGTH.unpack(self._read(LENGTH.size))
+        parts = blank_parts(self._read(count * LENGTH.size))
+        for part in parts:
+            self._read_into(part)
+        return unpack(parts)
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
@@ -68,10 +105,13 @@ class Channel:
         self.socket.close()
 
     def _read(self, count: int) -> bytes:
-        data = self._reader.read(count)
-        if len(data) < count:
+        data = bytearray(count)
+        self._read_into(memoryview(data))
+        return bytes(data)
+
+    def _read_into(self, buffer: memoryview) -> None:
+        if self._reader.readinto(buffer) < len(buffer):
             raise ConnectionResetError("The other end closed the connection.")
-        return data
 
 
 class Listener:
