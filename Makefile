@@ -16,7 +16,7 @@ $(INSTALLED): pyproject.toml
 	touch $@
 
 demo: $(INSTALLED)
-	$(BIN)/shardline run HuggingFaceTB/SmolVLM-256M-Instruct --tp 2 --image docs/demo.png "What does the sign say?"
+	$(BIN)/shardline run HuggingFaceTB/SmolVLM-256M-Instruct --image docs/demo.png "What does the sign say?"
 
 test: $(INSTALLED)
 	$(BIN)/pytest $(PYTEST_ARGS)
@@ -30,8 +30,9 @@ lint: $(INSTALLED)
 chaos: $(INSTALLED)
 	CHAOS_REQUESTS=2000 CHAOS_FAULTS=20 $(BIN)/pytest -s --timeout 3600 tests/cluster/test_chaos.py
 
+# Installs nothing, since a GPU machine may be offline: it uses what `make install` made, or else $(PYTHON).
 gpu-check:
-	PYTHONPATH=$(CURDIR)/src:$(CURDIR):$$PYTHONPATH $(PYTHON) -m tests.gpu_check $(GPU_CHECK_ARGS)
+	PYTHONPATH=$(CURDIR)/src:$(CURDIR):$$PYTHONPATH $(if $(wildcard $(INSTALLED)),$(BIN)/python,$(PYTHON)) -m tests.gpu_check $(GPU_CHECK_ARGS)
 
 $(PROTOC_VENV)/.installed:
 	$(PYTHON) -m venv $(PROTOC_VENV)

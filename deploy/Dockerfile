@@ -2,11 +2,17 @@
 ARG BASE=python:3.12-slim
 FROM ${BASE}
 
-# Triton compiles its launcher when a rank starts. CUDA's libraries come with torch.
+# Triton compiles its launcher when a rank starts. CUDA's libraries come with torch, but NCCL loads the verbs library and
+# its drivers from the system, and without them it uses TCP in place of InfiniBand or RoCE.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends gcc libc6-dev \
+    && apt-get install --yes --no-install-recommends gcc libc6-dev libibverbs1 ibverbs-providers \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --user-group --create-home shardline
+
+# For another build of torch, such as one for CUDA 12, name its package index or its versions.
+ARG TORCH="torch torchvision"
+ARG TORCH_INDEX_URL=""
+RUN pip install --no-cache-dir ${TORCH_INDEX_URL:+--index-url "$TORCH_INDEX_URL"} $TORCH
 
 # The dependencies are a layer of their own, so that a change of code does not fetch them again.
 COPY pyproject.toml /tmp/

@@ -7,3 +7,8 @@ class InputError(ValueError):
 
 class SetupError(RuntimeError):
     """A model cannot be served as it was configured."""
+
+
+def one_line(error: BaseException) -> str:
+    """Return an error's message with its line breaks removed, to quote it inside a sentence."""
+    return " ".join(str(error).split())

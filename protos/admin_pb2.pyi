@@ -87,7 +87,7 @@ class ModelStatus(_message.Message):
     def __init__(self, name: _Optional[str] = ..., tp: _Optional[int] = ..., pp: _Optional[int] = ..., wanted_replicas: _Optional[int] = ..., replicas: _Optional[_Iterable[_Union[ReplicaStatus, _Mapping]]] = ..., restarts: _Optional[int] = ..., last_error: _Optional[str] = ..., requests: _Optional[int] = ..., adapters: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class ReplicaStatus(_message.Message):
-    __slots__ = ("id", "state", "detail", "tp", "pp", "ranks", "running", "waiting", "used_blocks", "total_blocks")
+    __slots__ = ("id", "state", "detail", "tp", "pp", "ranks", "running", "waiting", "used_blocks", "total_blocks", "summary", "fallbacks", "preemptions", "steps", "step_seconds")
     ID_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     DETAIL_FIELD_NUMBER: _ClassVar[int]
@@ -98,6 +98,11 @@ class ReplicaStatus(_message.Message):
     WAITING_FIELD_NUMBER: _ClassVar[int]
     USED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     TOTAL_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    SUMMARY_FIELD_NUMBER: _ClassVar[int]
+    FALLBACKS_FIELD_NUMBER: _ClassVar[int]
+    PREEMPTIONS_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    STEP_SECONDS_FIELD_NUMBER: _ClassVar[int]
     id: str
     state: str
     detail: str
@@ -108,7 +113,12 @@ class ReplicaStatus(_message.Message):
     waiting: int
     used_blocks: int
     total_blocks: int
-    def __init__(self, id: _Optional[str] = ..., state: _Optional[str] = ..., detail: _Optional[str] = ..., tp: _Optional[int] = ..., pp: _Optional[int] = ..., ranks: _Optional[_Iterable[_Union[RankStatus, _Mapping]]] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., used_blocks: _Optional[int] = ..., total_blocks: _Optional[int] = ...) -> None: ...
+    summary: str
+    fallbacks: _containers.RepeatedScalarFieldContainer[str]
+    preemptions: int
+    steps: int
+    step_seconds: float
+    def __init__(self, id: _Optional[str] = ..., state: _Optional[str] = ..., detail: _Optional[str] = ..., tp: _Optional[int] = ..., pp: _Optional[int] = ..., ranks: _Optional[_Iterable[_Union[RankStatus, _Mapping]]] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., used_blocks: _Optional[int] = ..., total_blocks: _Optional[int] = ..., summary: _Optional[str] = ..., fallbacks: _Optional[_Iterable[str]] = ..., preemptions: _Optional[int] = ..., steps: _Optional[int] = ..., step_seconds: _Optional[float] = ...) -> None: ...
 
 class RankStatus(_message.Message):
     __slots__ = ("host", "pid", "device")

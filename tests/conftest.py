@@ -1,3 +1,4 @@
+import os
 from functools import cache
 
 import pytest
@@ -6,6 +7,8 @@ import transformers
 from shardline.models.loading.hub import locate
 from tests.families import SUBJECTS
 
+# The tests expect CPUs, and would otherwise take the GPUs of a machine that has some. `make gpu-check` tests those.
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 transformers.logging.disable_progress_bar()
 
 

@@ -4,8 +4,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterable
-
-from cachetools import cached
+from typing import Any
 
 from shardline.models.registry import load_prompter
 from shardline.workers.execution.sampler import Pending
@@ -20,8 +19,9 @@ class Engine:
     def __init__(self, shard: Shard) -> None:
         settings = shard.settings
         self.shard = shard
-        tokenizer = cached({}, condition=threading.Condition())(lambda: load_prompter(shard.folder).tokenizer)
-        self.scheduler = Scheduler(shard.limits, settings.pp, settings.prefix_cache, tokenizer)
+        self._tokenizer: Any = None
+        self._tokenizer_lock = threading.Lock()
+        self.scheduler = Scheduler(shard.limits, settings.pp, settings.prefix_cache, self._load_tokenizer)
         self.depth = max(settings.pp, 2 if shard.device.type == "cuda" else 1)
         """Steps in flight: one for each pipeline stage, and on a GPU one to prepare while another runs."""
         self._in_flight: deque[Pending] = deque()
@@ -55,3 +55,10 @@ class Engine:
             for output in self.step():
                 outputs[output.request_id].append(output)
         return outputs
+
+    def _load_tokenizer(self) -> Any:
+        """Return the tokenizer. Only schemas need it, so it is loaded when their threads first ask."""
+        with self._tokenizer_lock:
+            if self._tokenizer is None:
+                self._tokenizer = load_prompter(self.shard.folder).tokenizer
+            return self._tokenizer

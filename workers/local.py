@@ -7,11 +7,9 @@ from contextlib import contextmanager
 
 import torch
 
-from shardline.models import kernels
 from shardline.workers.collectives.team import Team
 from shardline.workers.collectives.wire import Address, Listener
 from shardline.workers.engine import Engine
-from shardline.workers.execution.graphs import Recorder
 from shardline.workers.settings import EngineSettings
 from shardline.workers.shard import Shard
 
@@ -19,9 +17,7 @@ SLOW_IMPORTS = ["transformers.modeling_utils", "timm", "shardline.models.kernels
 
 
 @contextmanager
-def local_engine(
-    settings: EngineSettings, devices: Sequence[str] | None = None, record: Recorder | None = None
-) -> Iterator[Engine]:
+def local_engine(settings: EngineSettings, devices: Sequence[str | torch.device] | None = None) -> Iterator[Engine]:
     """`devices` has one entry for each rank, and defaults to the CPU."""
     devices = devices or ["cpu"] * settings.ranks
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
@@ -32,20 +28,16 @@ def local_engine(
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__, *SLOW_IMPORTS])
     followers = [
-        context.Process(
-            target=_follow, args=(settings, listener.address, rank, devices[rank], threads, record), daemon=True
-        )
+        context.Process(target=_follow, args=(settings, listener.address, rank, devices[rank], threads), daemon=True)
         for rank in range(1, settings.ranks)
     ]
     for follower in followers:
         follower.start()
     team = Team.lead(listener, settings.ranks)
     torch.set_num_threads(threads)
-    if "cpu" in devices:
-        kernels.compile_for_cpu()
     shard = None
     try:
-        shard = Shard(settings, team, torch.device(devices[0]), record=record)
+        shard = Shard(settings, team, torch.device(devices[0]))
         yield Engine(shard)
     finally:
         if shard:
@@ -57,11 +49,7 @@ def local_engine(
         torch.set_num_threads(all_threads)
 
 
-def _follow(
-    settings: EngineSettings, leader: Address, rank: int, device: str, threads: int, record: Recorder | None
-) -> None:
+def _follow(settings: EngineSettings, leader: Address, rank: int, device: str | torch.device, threads: int) -> None:
     torch.set_num_threads(threads)
-    if device == "cpu":
-        kernels.compile_for_cpu()
-    for _ in Shard(settings, Team.follow(leader, rank, settings.ranks), torch.device(device), record=record).follow():
+    for _ in Shard(settings, Team.follow(leader, rank, settings.ranks), torch.device(device)).follow():
         pass

@@ -77,6 +77,8 @@ def _describe(model: admin_pb2.ModelStatus) -> str:
     if model.replicas:
         heading = ["replica", "state", "shape", "running", "waiting", "KV", "ranks"]
         lines.append(table([heading, *map(_row, model.replicas)]))
+    for replica in model.replicas:
+        lines += [f"{replica.id}: {fact}" for fact in (replica.summary, *replica.fallbacks) if fact]
     return "\n".join(lines)
 
 

@@ -125,7 +125,7 @@ class Controller:
 
     def _deploy(self, spec: ModelSpec) -> Deployment:
         if spec.name not in self._deployments:
-            self._deployments[spec.name] = Deployment(spec, self._threads, self._can_grow, self._publish)
+            self._deployments[spec.name] = Deployment(spec, self._threads, self._can_grow, self._held, self._publish)
         return self._deployments[spec.name]
 
     def _withdraw(self, name: str) -> asyncio.Task[None] | None:
@@ -175,6 +175,10 @@ class Controller:
     async def _until(self, condition: Callable[[], bool]) -> None:
         while not condition():
             await self._changed.wait()
+
+    def _held(self, resource: str) -> float:
+        """Count what replicas hold. A model that is being unloaded is left out, so that a load waits for its room."""
+        return sum(deployment.holds(resource) for deployment in self._deployments.values())
 
     def _threads(self, replica: Replica, place: Place) -> int:
         """A node's cores are divided among the ranks that have work, since spinning threads ruin each other."""

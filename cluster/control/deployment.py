@@ -25,8 +25,16 @@ STABLE_SECONDS = 60.0
 
 
 class Deployment:
-    def __init__(self, spec: ModelSpec, threads: Threads, can_grow: bool, on_change: Callable[[], None]) -> None:
-        """`can_grow` says whether nodes may join, so that a replica with no room should wait and not fail."""
+    def __init__(
+        self,
+        spec: ModelSpec,
+        threads: Threads,
+        can_grow: bool,
+        held: Callable[[str], float],
+        on_change: Callable[[], None],
+    ) -> None:
+        """`can_grow` says whether nodes may join, so that a replica with no room should wait and not fail. `held`
+        tells how much of a resource all the models' replicas hold and mean to keep."""
         self.spec = spec
         self.proven: ModelSpec | None = None
         """The last declaration that served in full, to go back to."""
@@ -37,7 +45,7 @@ class Deployment:
         self.failed_starts = 0
         self.last_error = ""
         self.is_closed = False
-        self._threads, self._can_grow, self._on_change = threads, can_grow, on_change
+        self._threads, self._can_grow, self._held, self._on_change = threads, can_grow, held, on_change
         self._demand = Demand.of(spec)
         self._lives: dict[str, asyncio.Task[None]] = {}
         self._retired: deque[str] = deque(maxlen=1024)
@@ -55,6 +63,11 @@ class Deployment:
     def is_settled(self) -> bool:
         as_declared = all(each.state == "ready" and self._is_current(each) for each in self.replicas.values())
         return as_declared and len(self.replicas) == self.wanted
+
+    def holds(self, resource: str) -> float:
+        """Return how much of a resource the replicas have been given and are not giving back."""
+        placed = (each for each in self.replicas.values() if each.state in ("starting", "ready"))
+        return sum(each.demand.total for each in placed if each.demand.resource == resource)
 
     def declare(self, spec: ModelSpec) -> None:
         self.spec, self._start_error, self._backoff, self._next_start = spec, "", 0, 0
@@ -120,15 +133,20 @@ class Deployment:
             asyncio.get_running_loop().call_soon(self._lives[replica.id].cancel)
 
     def _make_room(self, demand: Demand) -> None:
-        """Called while a new replica finds no room."""
-        if any(replica.state == "stopping" for replica in self.replicas.values()):
-            return
+        """Retire an old shape that is in a waiting replica's way, or refuse the replica if it can never be placed."""
         stale = [replica for replica in self._by_shape()[1] if replica.demand.resource == demand.resource]
-        # The old shape gives way only if that would make room, or else the model would stop for nothing.
-        if demand.shortfall > sum(replica.demand.total for replica in stale) + ROUNDING:
-            if not self._can_grow:
-                raise SetupError(str(demand))
-        elif stale:
+        needed = demand.total - sum(replica.demand.total for replica in stale) - ROUNDING
+        if self._can_grow:
+            free = demand.reported_free  # Other programs may be using this cluster too.
+        else:
+            # Our own count is exact, whereas Ray's still shows a replica that has just stopped.
+            free = demand.supply - self._held(demand.resource)
+            if needed > free:
+                raise SetupError(f"{demand.shortage(free)}; {demand.way_out}.")
+        # The old shape gives way only if that is what makes room, or else the model would stop for nothing.
+        is_stopping = any(replica.state == "stopping" for replica in self.replicas.values())
+        will_fit = not self._can_grow and demand.total - ROUNDING <= free
+        if stale and needed <= free and not is_stopping and not will_fit:
             self._retire(stale[-1])
             self._on_change()
 

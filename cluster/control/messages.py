@@ -6,6 +6,7 @@ from typing import NamedTuple
 from shardline.cluster.config import ModelSpec
 from shardline.workers.collectives.wire import Address
 from shardline.workers.settings import Limits
+from shardline.workers.startup.progress import Phase
 
 
 class Endpoint(NamedTuple):
@@ -13,6 +14,10 @@ class Endpoint(NamedTuple):
 
     address: Address
     limits: Limits
+    summary: str = ""
+    """What it runs on, and with which fast paths."""
+    fallbacks: tuple[str, ...] = ()
+    """A sentence for each fast path that failed its check as the replica started."""
 
 
 @dataclass
@@ -24,7 +29,8 @@ class Routing:
     retired: frozenset[str] = frozenset()
     """Replicas that were withdrawn on purpose, so that no request is blamed for their end."""
     start_error: str = ""
-    """Set while no replica is ready and the last to try has failed to start."""
+    """Set while no replica is ready and the last to try has failed to start. Its first line is the cause,
+    and the rest, which only operators may see, is what the rank printed."""
 
 
 class Cancel(NamedTuple):
@@ -52,6 +58,16 @@ class Load(NamedTuple):
     running: int = 0
     waiting: int = 0
     used_blocks: int = 0
+    preemptions: int = 0
+    steps: int = 0
+    step_seconds: float = 0
+
+
+class Heartbeat(NamedTuple):
+    load: Load
+    phase: Phase
+    ticks: int
+    """Rises whenever the rank's start makes progress."""
 
 
 class Place(NamedTuple):
@@ -63,3 +79,4 @@ class Place(NamedTuple):
     pid: int
     born: float
     cores: int
+    output_files: tuple[str, ...]

@@ -35,20 +35,31 @@ class Demand:
         return self.ranks * self.per_rank
 
     @property
-    def shortfall(self) -> float:
-        """How much more it needs than is free."""
-        return float(self.total - ray.available_resources().get(self.resource, 0))
+    def supply(self) -> float:
+        """How much of the resource the cluster has in all."""
+        return sum(_supply(self.resource))
 
-    def __str__(self) -> str:
+    @property
+    def reported_free(self) -> float:
+        """How much of it Ray says is free. That lags behind what was just taken or given back."""
+        return float(ray.available_resources().get(self.resource, 0))
+
+    def shortage(self, free: float) -> str:
+        """Say what a replica needs and what there is, as a sentence without its end."""
         unit = "GPU(s)" if self.resource == "GPU" else "CPU core(s)"
         together = (
             f", {self.per_rank * self.ranks_per_bundle:g} to a node" if 1 < self.ranks_per_bundle < self.ranks else ""
         )
-        free = ray.available_resources().get(self.resource, 0)
         return (
             f"A replica needs {self.total:g} {unit}{together}, "
-            f"and the cluster has {sum(_supply(self.resource)):g}, of which {free:g} are free."
+            f"and the cluster has {self.supply:g}, of which {free:g} are free"
         )
+
+    @property
+    def way_out(self) -> str:
+        if self.resource == "GPU":
+            return "lower --tp, --pp or --replicas, or use --device cpu"
+        return "lower --tp, --pp, --replicas or cores_per_rank"
 
 
 def _supply(resource: str) -> list[float]:

@@ -23,10 +23,12 @@ def _replica_status(replica: Replica) -> admin_pb2.ReplicaStatus:
     return admin_pb2.ReplicaStatus(
         id=replica.id,
         state=replica.state,
-        detail=replica.waiting_for,
+        detail=replica.phases if replica.state == "starting" else replica.waiting_for,
         tp=replica.spec.tp,
         pp=replica.spec.pp,
         ranks=[admin_pb2.RankStatus(host=place.host, pid=place.pid, device=place.device) for place in replica.places],
         total_blocks=replica.endpoint.limits.blocks - 1 if replica.endpoint else 0,
+        summary=replica.endpoint.summary if replica.endpoint else "",
+        fallbacks=replica.endpoint.fallbacks if replica.endpoint else (),
         **replica.load._asdict(),
     )

@@ -1,6 +1,7 @@
 """One model's replicas: which of them gets a request, and where a stream continues when its replica is lost."""
 
 import asyncio
+import logging
 from collections.abc import AsyncGenerator, Hashable
 from contextlib import AsyncExitStack
 from operator import attrgetter
@@ -12,6 +13,8 @@ from shardline.cluster.control.messages import Routing
 from shardline.cluster.gateway.errors import Refusal
 from shardline.cluster.gateway.link import Link, LinkLost
 from shardline.workers.requests import Output, Request
+
+log = logging.getLogger(__name__)
 
 # A request leaves the replica that holds its prefix once that has this much more work than the idlest.
 OVERLOAD_RATIO, OVERLOAD_MARGIN = 1.5, 4
@@ -40,7 +43,11 @@ class Route:
         for replica in self.links.keys() - routing.endpoints.keys():
             self.links.pop(replica).close()
         for replica in routing.endpoints.keys() - self.links.keys():
-            self.links[replica] = Link(replica, routing.endpoints[replica], self._wake)
+            endpoint = routing.endpoints[replica]
+            self.links[replica] = Link(replica, endpoint, self._wake)
+            log.info("Replica %s of %s is ready: %s", replica, routing.spec.name, endpoint.summary)
+            for fallback in endpoint.fallbacks:
+                log.warning("Replica %s of %s: %s", replica, routing.spec.name, fallback)
         self.has_served |= bool(self.links)
         self._wake()
 
@@ -101,7 +108,8 @@ class Route:
             if self._is_closed:
                 raise Refusal(StatusCode.UNAVAILABLE, "The model was unloaded.")
             if self.routing.start_error:
-                raise Refusal(StatusCode.UNAVAILABLE, f"The model cannot start. {self.routing.start_error}")
+                cause = self.routing.start_error.partition("\n")[0]
+                raise Refusal(StatusCode.UNAVAILABLE, f"The model cannot start. {cause}")
             await self._changed.wait()
         return link
 

@@ -18,6 +18,7 @@ from shardline.models.contract.model import Model
 from shardline.models.contract.prompt import Factors
 from shardline.models.kernels.products import Product
 from shardline.models.parallel.layers import Linear
+from shardline.models.transfer import upload
 
 
 class Term(NamedTuple):
@@ -107,12 +108,13 @@ class MaskedStack(Stack):
         layouts: dict[tuple[int, ...], int] = {}
         for layer, terms in self.terms.items():
             owners = tuple(seat for seat, term in terms for _ in range(len(term.down)))
-            down = torch.cat([term.down for _, term in terms]).to(like.device)
-            up = like.new_zeros(len(owners), layer.shapes["weight"][0])
+            down = torch.cat([term.down for _, term in terms])
+            up = down.new_zeros(len(owners), layer.shapes["weight"][0])
             for rows, (_, term) in zip(up.split([len(term.up) for _, term in terms]), terms, strict=True):
                 rows[:, term.start : term.start + term.up.shape[1]] = term.up
-            self._layers.append((layer, down, up, layouts.setdefault(owners, len(layouts))))
-        self._owners = [torch.tensor(owners, device=like.device) for owners in layouts]
+            layout = layouts.setdefault(owners, len(layouts))
+            self._layers.append((layer, upload(down, like.device), upload(up, like.device), layout))
+        self._owners = [upload(torch.tensor(owners), like.device) for owners in layouts]
 
     def adapted(self, seating: Seating) -> list[Product]:
         @cache

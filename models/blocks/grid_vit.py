@@ -14,13 +14,14 @@ from torch import Tensor, nn
 
 from shardline.models import kernels
 from shardline.models.blocks.mlp import MLP
-from shardline.models.blocks.pixels import normalised, upload
+from shardline.models.blocks.pixels import normalised
 from shardline.models.blocks.rotary import Rotary, rotary_frequencies
 from shardline.models.contract.prompt import Indices, Piece, Prompt
 from shardline.models.kernels.layout import Rotation
 from shardline.models.parallel.group import Group
 from shardline.models.parallel.layers import JoinedQKVLinear, RowLinear
 from shardline.models.parallel.split import own_heads
+from shardline.models.transfer import upload
 
 
 class Grid(NamedTuple):

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from shardline.models.contract.prompt import Modality, Piece
+from shardline.models.transfer import upload
 
 AS_BYTES = {"do_rescale": False, "do_normalize": False, "return_tensors": "pt"}
 """Arguments that make one of transformers' image processors stop before it normalises."""
@@ -32,9 +33,3 @@ def normalised(pieces: Sequence[Piece], like: Tensor) -> Tensor:
     pixels = upload(np.stack([piece.arrays["pixels"] for piece in pieces]), like.device)
     mean, std = upload(pieces[0].arrays["statistics"].copy(), like.device).view(2, 3, 1, 1)
     return (pixels - mean).div_(std).to(like.dtype)
-
-
-def upload(array: NDArray[Any], device: torch.device) -> Tensor:
-    """Copy to the device without waiting for the work that is queued there."""
-    tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

@@ -76,6 +76,8 @@ class Model(nn.Module, ABC):
     unread. The first match wins."""
     position_axes: ClassVar[int] = 1
     cross_attends: ClassVar[bool] = False
+    fits_float16: ClassVar[bool] = False
+    """Whether activations are known to stay in range, so that a GPU may run a float16 checkpoint in float16."""
     adaptable: ClassVar[tuple[str, ...]] = ("layers.",)
     """How the paths of the linear layers that take LoRA adapters begin."""
 
@@ -106,7 +108,11 @@ class Model(nn.Module, ABC):
 
     @abstractmethod
     def largest_pieces(self) -> list[Piece]:
-        """The costliest piece of each modality, to size memory by."""
+        """Return the costliest piece of each tower, to size memory by."""
+
+    def small_pieces(self) -> list[Piece]:
+        """Return a cheap piece of each tower, to check its kernels with."""
+        return self.largest_pieces()
 
     @abstractmethod
     def encode(self, pieces: Sequence[Piece]) -> Tensor:

@@ -54,6 +54,7 @@ class Llava(DecoderModel):
         r"(model\.)?vision_tower\.(vision_model\.)?(embeddings\.|encoder\.)?": "tower.",
         r"(model\.)?multi_modal_projector\.linear_": "projector.fc",
     }
+    fits_float16 = True
 
     def __init__(self, config: Any, placement: Placement) -> None:
         super().__init__(config, placement)

@@ -257,12 +257,16 @@ class Qwen3VL(DecoderModel):
         return Layer(group, text, index)
 
     def largest_pieces(self) -> list[Piece]:
-        vision, cells = self.config.vision_config, most_cells(self.config)
+        return [self._blank(most_cells(self.config))]
+
+    def small_pieces(self) -> list[Piece]:
+        return [self._blank(cells=4)]
+
+    def _blank(self, cells: int) -> Piece:
+        """Make a piece of video. An image takes the same tower with fewer pixels, so it needs no rehearsal."""
+        vision = self.config.vision_config
         side, patches = cell_side(vision), cells * vision.spatial_merge_size**2
-        return [
-            blank_piece((1, 3, side, cells * side), cells, patches),
-            blank_piece((vision.temporal_patch_size, 3, side, cells * side), cells, patches, "video"),
-        ]
+        return blank_piece((vision.temporal_patch_size, 3, side, cells * side), cells, patches, "video")
 
     def encode(self, pieces: Sequence[Piece]) -> Tensor:
         return self.tower(pieces)

@@ -1,6 +1,5 @@
 """The operations that model code calls, without knowing which implementation runs."""
 
-import logging
 from collections.abc import Callable, Mapping
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -68,16 +67,18 @@ def is_compiled_for_cpu() -> bool:
     return bool(_on_cpu)
 
 
+def use_on_cpu(forms: Mapping[str, Kernel]) -> None:
+    """Run these forms on float32 CPU tensors from now on, and the plain form of every other kernel."""
+    _on_cpu.clear()
+    _on_cpu.update(forms)
+
+
 def compile_for_cpu() -> None:
-    """Takes seconds the first time. Until it returns, and wherever it cannot work, the plain kernels run."""
-    if not CAN_COMPILE:
-        return
-    try:
+    """Put the compiled kernels to use if this processor has them. It takes seconds unless they are cached on disk."""
+    if CAN_COMPILE:
         from shardline.models.kernels import cpu
-    except Exception as error:
-        logging.getLogger(__name__).warning("The compiled CPU kernels are unavailable: %s", error)
-    else:
-        _on_cpu.update({name: getattr(cpu, name) for name in cpu.__all__})
+
+        use_on_cpu({name: getattr(cpu, name) for name in cpu.__all__})
 
 
 activate = _by_device(_elementwise.activate)

@@ -39,6 +39,7 @@ class GpuProduct:
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         self.weight, self.bias = weight, bias
         self.uses_gemv = True
+        """A starting rank times both ways, and clears this if cuBLAS is faster."""
         self._inputs = weight.shape[1]
 
     def __call__(self, x: Tensor) -> Tensor:

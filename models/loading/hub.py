@@ -1,5 +1,6 @@
 """Finds a checkpoint's folder, downloading it if need be."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ DESCRIPTION = ["*.json", "*.jinja", "*.txt", "*.model", "*.ttf"]
 WEIGHTS = ["model*.safetensors"]
 
 
-class Progress(tqdm):
+class DelayedBar(tqdm):
     """Appears only once a download takes a while, so that a cached model prints nothing."""
 
     monitor_interval = 0  # Its thread would outlive the bar, in a process that forks decoders.
@@ -28,15 +29,21 @@ class Progress(tqdm):
             super().refresh(*arguments, **options)
 
 
-def locate(model: str, weights: bool = True) -> Path:
-    """`model` is a folder, or a Hugging Face id with an optional `@revision`."""
+def locate(model: str, weights: bool = True, on_progress: Callable[[], None] = lambda: None) -> Path:
+    """Return the folder of `model`, which is a folder or a Hugging Face id with an optional `@revision`."""
     if (folder := Path(model).expanduser()).is_dir():
         return folder.resolve()
     name, _, revision = model.partition("@")
     patterns = DESCRIPTION + WEIGHTS * weights
+
+    class Bar(DelayedBar):
+        def update(self, n: float | None = 1) -> None:
+            on_progress()
+            super().update(n)
+
     try:
         path = huggingface_hub.snapshot_download(
-            name, revision=revision or None, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=Progress
+            name, revision=revision or None, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=Bar
         )
     except HFValidationError:
         raise SetupError(f"{model!r} is neither a folder nor a Hugging Face model id.") from None

@@ -1,6 +1,6 @@
 """Builds a model on the meta device and fills it with one rank's slices."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,12 @@ from shardline.models.registry import Family, identify
 
 
 def load_model(
-    folder: Path, placement: Placement, device: torch.device, precision: Precision, random_weights: bool = False
+    folder: Path,
+    placement: Placement,
+    device: torch.device,
+    precision: Precision,
+    random_weights: bool = False,
+    on_progress: Callable[[], None] = lambda: None,
 ) -> Model:
     family, config = identify(folder)
     scheme = read_scheme(folder)
@@ -28,12 +33,13 @@ def load_model(
         weights = RandomWeights(device)
     else:
         whole = model if placement.stages == 1 else build(family, config, Placement(), precision.dtype)
-        weights = Checkpoint(folder, model, tensor_shapes(whole), scheme)
+        weights = Checkpoint(folder, model, tensor_shapes(whole), scheme, device)
     for path, module in model.named_modules():
         for name, empty, cuts in _needs(path, module):
-            slices = [weights.read(cut).to(device, empty.dtype, copy=True) for cut in cuts]
+            slices = [weights.read(cut).to(empty.dtype, copy=True) for cut in cuts]
             value = (torch.cat(slices) if len(slices) > 1 else slices[0]).reshape(empty.shape).contiguous()
             setattr(module, name, nn.Parameter(value, False) if isinstance(empty, nn.Parameter) else value)
+            on_progress()
         if isinstance(module, Linear):
             module.pack(precision.packer(path))
         elif isinstance(module, Experts):

@@ -46,7 +46,8 @@ def restore(values: Tensor, scales: Tensor, tile: tuple[int, int], cut: Cut) -> 
     for dim in (1, 0):
         if scales.shape[dim] > 1:
             start = cut.held.start if cut.held and dim == cut.dim else 0
-            scales = scales.index_select(dim, torch.arange(start, start + values.shape[dim]) // tile[dim])
+            places = torch.arange(start, start + values.shape[dim], device=values.device)
+            scales = scales.index_select(dim, places // tile[dim])
     return values.float().mul_(scales)
 
 

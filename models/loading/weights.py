@@ -24,7 +24,8 @@ Mapping it parses its whole header, which is too slow to do for each small tenso
 
 
 class Weights(Protocol):
-    def read(self, cut: Cut) -> Tensor: ...
+    def read(self, cut: Cut) -> Tensor:
+        """Return a slice on the device. Its type is converted there, since a GPU rank has one host thread."""
 
 
 class Entry(NamedTuple):
@@ -37,9 +38,15 @@ class Checkpoint:
     """The tensors in a folder, under the model's names for them."""
 
     def __init__(
-        self, folder: Path, model: Model, shapes: Mapping[str, tuple[int, ...]], scheme: Scheme | None = None
+        self,
+        folder: Path,
+        model: Model,
+        shapes: Mapping[str, tuple[int, ...]],
+        scheme: Scheme | None = None,
+        device: torch.device | str = "cpu",
     ) -> None:
         """`shapes` is what the whole model reads, on all its stages. The checkpoint must hold exactly that."""
+        self._device = device
         self._places: dict[str, tuple[Path, str]] = {}
         self._scales: dict[str, tuple[Path, tuple[int, int]]] = {}
         self._mapped: dict[Path, Any] = {}
@@ -71,12 +78,12 @@ class Checkpoint:
 
     def read(self, cut: Cut) -> Tensor:
         if cut.name in self._transposed:
-            return self._slice(replace(cut, dim=(0, 2, 1)[cut.dim])).mT
-        values, stored = self._slice(cut), self._places[cut.name][1]
+            return self._slice(replace(cut, dim=(0, 2, 1)[cut.dim])).to(self._device).mT
+        values, stored = self._slice(cut).to(self._device), self._places[cut.name][1]
         if stored not in self._scales:
             return values
         path, tile = self._scales[stored]
-        return restore(values, self._file(path).get_tensor(f"{stored}_scale"), tile, cut)
+        return restore(values, self._file(path).get_tensor(f"{stored}_scale").to(self._device), tile, cut)
 
     def _set_scales_aside(self, entries: dict[str, Entry], scheme: Scheme) -> dict[str, Entry]:
         """Note each 8-bit weight's scales, and return the entries that are not scales."""

@@ -8,6 +8,9 @@ from torch import Tensor
 class Group:
     """A rank by itself. Subclasses join several, and give every one of them the same result, bit for bit."""
 
+    transport = "nothing"
+    """What carries the collectives, for the log."""
+
     def __init__(self, rank: int = 0, size: int = 1) -> None:
         self.rank = rank
         self.size = size

@@ -1,6 +1,7 @@
 """The controller's decisions, with neither Ray nor ranks."""
 
 import asyncio
+from dataclasses import replace
 
 import pytest
 import ray
@@ -98,5 +99,32 @@ def test_a_name_has_one_owner_and_scaling_revives_nothing(nodes):
         await control.unload("other")
         with pytest.raises(SetupError, match="has been unloaded"):
             await control.scale("other", {"replicas": 2})
+
+    asyncio.run(scenario())
+
+
+def test_a_replica_waits_for_room_that_ray_has_not_yet_reported_free(nodes, monkeypatch):
+    async def start(replica, threads, on_wait):
+        """Ask as a replica does that Ray has not placed, until Ray's count has caught up."""
+        for _ in range(10):
+            on_wait(replica.demand)
+            await asyncio.sleep(0.005)
+        replica.state = "ready"
+
+    monkeypatch.setattr(Replica, "start", start)
+    monkeypatch.setattr(ray, "available_resources", lambda: {"CPU": 0.99})
+
+    async def scenario():
+        nodes.append({"CPU": 2})
+        control = controller.Controller(can_grow=False)
+        await control.load(ModelSpec(model="small"))
+        wide = ModelSpec(model="wide", cores_per_rank=1)
+        (first,) = (await control.load(wide)).replicas
+        (second,) = (await control.load(replace(wide, max_batch=3))).replicas
+        assert second.id != first.id
+        with pytest.raises(SetupError, match=r"needs 1 CPU core\(s\), and the cluster has 2, of which 0.99 are free"):
+            await control.load(replace(wide, name="other"))
+        # The room of a model that is being unloaded is waited for too.
+        await asyncio.gather(control.unload("wide"), control.load(replace(wide, name="other")))
 
     asyncio.run(scenario())

@@ -14,7 +14,8 @@ from tests.support.subject import content
 def measure(job):
     with llava_folder(job) as folder:
         processor, config = hf.AutoProcessor.from_pretrained(folder), hf.AutoConfig.from_pretrained(folder)
-    with torch.device(job.device):
+    # The simulation cannot imitate the compiled code that transformers runs on a GPU.
+    with torch.device("cpu" if job.is_simulated else "cuda"):
         model = hf.AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16).eval()
     _, single, many = workloads(job)
 

@@ -41,14 +41,14 @@ class Job:
     function: str
     """As module.function. It is called with this job and `arguments`."""
     arguments: tuple = ()
-    seconds: float = 170
-    device: str = "cuda"
+    seconds: float = 0
+    is_rival: bool = False
+    """Whether it times another program, which may be stopped for time without anything having failed."""
+    is_simulated: bool = False
+    starts_afresh: bool = False
+    """Whether its process imports everything itself, as one must whose start is timed."""
     folder: Path = Path()
     launched: float = 0
-
-    @property
-    def on_gpu(self):
-        return self.device == "cuda"
 
     @property
     def log(self):
@@ -75,18 +75,16 @@ class Job:
         with self._rows.open("a") as file:
             print(json.dumps(asdict(row)), file=file)
 
-    def run(self, deadline):
+    def run(self):
         """The rows that the job wrote, and one more if it did not end well."""
-        seconds = min(self.seconds, deadline - time.monotonic())
-        if seconds < 5:
-            return [Row(self.name, "not run: no time was left", verdict="FAIL")]
         self._rows.write_text("")
         self.launched = time.time()
-        # CUDA does not survive a fork.
-        process = multiprocessing.get_context("spawn" if self.on_gpu else "fork").Process(target=self._main)
+        process = multiprocessing.get_context("spawn" if self.starts_afresh else "forkserver").Process(
+            target=self._main
+        )
         process.start()
         try:
-            process.join(seconds)
+            process.join(self.seconds)
             if late := process.is_alive():
                 os.kill(process.pid, signal.SIGUSR1)
                 time.sleep(0.2)
@@ -96,8 +94,12 @@ class Job:
             process.kill()
             process.join()
         rows = [Row(**json.loads(line)) for line in self._rows.read_text().splitlines()]
-        if process.exitcode:
-            cause = f"stopped after {seconds:.0f} s" if late else f"exit status {process.exitcode}"
+        if late and self.is_rival and rows:
+            rows.append(
+                Row(self.name, f"stopped after {self.seconds:.0f} s; give it more --seconds for its other rows")
+            )
+        elif process.exitcode:
+            cause = f"stopped after {self.seconds:.0f} s" if late else f"exit status {process.exitcode}"
             output = self.log.read_text(errors="replace") if self.log.exists() else ""
             rows.append(Row(self.name, f"{cause}\n{output[-1500:]}", verdict="FAIL"))
         return rows

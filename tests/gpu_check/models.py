@@ -10,7 +10,12 @@ import torch
 from PIL import Image
 
 from shardline.cluster.bench.workloads import Inputs, Workload
+from shardline.models.loading.precision import fp8_obstacle
 from shardline.models.parallel.group import Group
+from shardline.workers.settings import EngineSettings
+
+GPU = torch.device("cuda:0")
+TOY_LIMITS = {"cache_tokens": 4096, "max_batch": 4, "step_tokens": 160, "step_patches": 256}
 
 
 class LoneRank(Group):
@@ -22,20 +27,36 @@ class LoneRank(Group):
         return torch.cat([tensor, tensor.new_zeros(shape)], dim)
 
 
-def has_fp8(job):
-    return job.on_gpu and torch.cuda.get_device_capability() >= (8, 9)
+def has_fp8():
+    return not fp8_obstacle(torch.cuda.get_device_capability())
+
+
+def write_tiny(family, folder):
+    """Write a family's tiny checkpoint, also on a machine without num2words."""
+    from transformers.models.smolvlm import processing_smolvlm
+
+    from tests.families import SUBJECTS
+
+    # SmolVLM's processor only spells a count of frames with it, and the engine and its reference share that processor.
+    processing_smolvlm.num2words = processing_smolvlm.num2words or str
+    return SUBJECTS[family].write(folder)
+
+
+def timed_settings(job, folder, **more):
+    limits = TOY_LIMITS if job.is_simulated else {}
+    return EngineSettings(model=str(folder), random_weights=True, dtype="bfloat16", **limits | more)
 
 
 @contextmanager
 def llava_folder(job):
-    """LLaVA-1.5-7B's config and image size with a toy tokenizer and no weights. A rehearsal keeps the tiny config."""
+    """LLaVA-1.5-7B's config and image size with a toy tokenizer and no weights. A simulation keeps the tiny config."""
     from tests.families.llava import SUBJECT
 
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         config, processor = SUBJECT.parts(folder)
         config.save_pretrained(folder)
-        if job.on_gpu:
+        if not job.is_simulated:
             published = SUBJECT.published_config() | {"image_token_index": config.image_token_id}
             (folder / "config.json").write_text(json.dumps(published))
             processor.image_processor = type(processor.image_processor)(
@@ -47,7 +68,7 @@ def llava_folder(job):
 
 def workloads(job):
     """A warm-up, one stream, and many clients. Every request has a new image."""
-    inputs, (tokens, clients) = Inputs(seed=0), (128, 64) if job.on_gpu else (6, 3)
+    inputs, (tokens, clients) = Inputs(seed=0), (6, 3) if job.is_simulated else (128, 64)
 
     def workload(tokens, clients, each):
         requests = [[inputs.conversation(1)[0] for _ in range(each)] for _ in range(clients)]

@@ -3,6 +3,7 @@
 import tempfile
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -11,16 +12,37 @@ from shardline.workers.local import local_engine
 from shardline.workers.requests import Request, Sampling
 from shardline.workers.settings import EngineSettings
 from tests.families import SUBJECTS
+from tests.gpu_check.models import has_fp8, write_tiny
+from tests.support import workload
 from tests.support.conversations import build_prompt
-from tests.support.replay import record
 
 TOKENS = 16
-LIMITS = {"cache_tokens": 8192, "max_batch": 8, "step_tokens": 128, "step_patches": 256}
+LIMITS = workload.LIMITS | {"max_batch": 8}
+
+
+class RotatingMask:
+    """Stands in for a schema, so that llguidance is not needed. A GPU only ever sees the masks."""
+
+    is_ready = True
+
+    def __init__(self, request, tokenizer):
+        self._tokens = 0
+
+    @property
+    def mask(self):
+        return bytes([1 << self._tokens % 8]) * 32
+
+    def advance(self, token):
+        self._tokens += 1
+
+    def cancel(self):
+        pass
 
 
 def check(job, family):
-    with tempfile.TemporaryDirectory() as folder:
-        _check(job, family, SUBJECTS[family].write(Path(folder)))
+    masks = mock.patch("shardline.workers.scheduling.scheduler.Constraint", RotatingMask)
+    with tempfile.TemporaryDirectory() as folder, masks:
+        _check(job, family, write_tiny(family, Path(folder)))
 
 
 def _check(job, family, folder):
@@ -34,18 +56,25 @@ def _check(job, family, folder):
         return [(answer.tokens, answer.logits.log_softmax(-1)) for answer in answers]
 
     exact = theirs(torch.float32, "cpu")
+    # The simulation cannot imitate all of transformers' own CUDA code.
+    rounded = theirs(torch.bfloat16, "cpu" if job.is_simulated else "cuda")
     sampling = Sampling(max_tokens=TOKENS, logprobs=exact[0][1].shape[1])
-    gpus = torch.cuda.device_count() if job.on_gpu else 0
+    gpus, rounds = torch.cuda.device_count(), workload.rounds_for(subject, folder)
+    with local_engine(EngineSettings(model=str(folder), dtype="float32", **LIMITS)) as engine:
+        on_cpu = workload.answer(engine, rounds)
+    on_gpu = {}
 
     @cache
-    def ours(dtype, tp=1, graphs=True, quantize=None):
+    def ours(dtype, tp=1, pp=1, graphs=True, quantize=None):
         settings = EngineSettings(
-            model=str(folder), dtype=dtype, tp=tp, cuda_graphs=graphs, quantize=quantize, **LIMITS
+            model=str(folder), dtype=dtype, tp=tp, pp=pp, cuda_graphs=graphs, quantize=quantize, **LIMITS
         )
-        devices = [f"cuda:{rank % gpus}" for rank in range(tp)] if gpus else None
-        with local_engine(settings, devices, record if graphs and not gpus else None) as engine:
-            assert bool(engine.shard.runner.graphs) == (graphs and not tp > gpus > 0)
+        with local_engine(settings, [f"cuda:{rank % gpus}" for rank in range(settings.ranks)]) as engine:
+            assert not engine.shard.fallbacks.causes, " ".join(engine.shard.fallbacks.sentences())
+            assert bool(engine.shard.runner.graphs) == (graphs and tp <= gpus)
             answers = engine.generate(Request(index, prompt, sampling) for index, prompt in enumerate(prompts))
+            if not on_gpu:
+                on_gpu.update(workload.answer(engine, rounds))
         return [
             ([each.token for each in outputs], torch.tensor([[p for _, p in sorted(o.logprobs.top)] for o in outputs]))
             for outputs in answers.values()
@@ -53,14 +82,18 @@ def _check(job, family, folder):
 
     with job.row(f"{family}: float32 equals transformers") as row:
         row.passed(_same(ours("float32"), exact))
+    for name in ("sampling and penalties", "adapters", "schemas"):
+        with job.row(f"{family}: {name}") as row:
+            workload.assert_same_answers(on_gpu[name], on_cpu[name])
+            row.passed("the CPU's tokens")
     with job.row(f"{family}: graphs on equals graphs off") as row:
         row.passed(_same(ours("float32"), ours("float32", graphs=False)))
     with job.row(f"{family}: bfloat16 error") as row:
-        our_error, their_error = _errors(exact, ours("bfloat16"), theirs(torch.bfloat16, job.device))
+        our_error, their_error = _errors(exact, ours("bfloat16"), rounded)
         row.target, result = "at most 2x", f"{our_error:.4f}, {our_error / their_error:.2f}x that of transformers"
         assert our_error <= 2 * their_error, result
         row.passed(result)
-    if gpus:
+    if has_fp8():
         with job.row(f"{family}: fp8 error") as row:
             # Its three mantissa bits round 16 times as coarsely as bfloat16's seven, in weights and in activations.
             error, wide_error = _errors(exact, ours("bfloat16", quantize="fp8"), ours("bfloat16"))
@@ -70,6 +103,9 @@ def _check(job, family, folder):
     tp = min(4, max(2, gpus))  # A tiny checkpoint has four heads.
     with job.row(f"{family}: TP {tp}{' on one card over gloo' if gpus == 1 else ''}") as row:
         row.passed(_same(ours("float32", tp), exact))
+    if gpus > 1:
+        with job.row(f"{family}: PP 2") as row:
+            row.passed(_same(ours("float32", pp=2), exact))
 
 
 def _same(answers, expected):

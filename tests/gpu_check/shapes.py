@@ -15,40 +15,41 @@ from shardline.models.loading.building import Derived
 from shardline.models.loading.loader import build
 from shardline.models.parallel.layers import Linear
 from shardline.models.registry import identify
+from shardline.workers.startup.gpu import prepare_gpu
 from tests.families import SUBJECTS
-from tests.gpu_check.models import LoneRank, has_fp8
+from tests.gpu_check.models import GPU, LoneRank, has_fp8, write_tiny
 from tests.kernels.trials import Trials, assert_agree, random_calls
 
 
 def random_shapes(job):
-    for dtype in (torch.bfloat16, torch.float32) if job.on_gpu else (torch.float32,):
+    for dtype in (torch.bfloat16, torch.float16, torch.float32):
         with job.row(f"kernels: random shapes in {str(dtype).removeprefix('torch.')}") as row:
-            row.passed(_run(job, dtype, random_calls(seed=0)))
+            row.passed(_run(dtype, random_calls(seed=0)))
     with job.row("kernels: a cache of over 2^31 entries") as row:
         skipped = 2**31 // (BLOCK_SIZE * 2 * 64)
         calls = [("attention", (2, 1, 64, None, False, 1, 40, skipped)), ("rotation", (2, 1, 64, 64, False, skipped))]
-        row.passed(_run(job, torch.float16, calls))
-    if job.on_gpu:
+        row.passed(_run(torch.float16, calls))
+    if not job.is_simulated:
         with job.row("kernels: 20,000 keys, 200 sequences, 262,400 logits") as row:
             calls = [("attention", (32, 8, 128, None, False, *sizes)) for sizes in ((2, 20_000), (200, 500))]
-            row.passed(_run(job, torch.bfloat16, [*calls, ("sampling", (262_400,))]))
+            row.passed(_run(torch.bfloat16, [*calls, ("sampling", (262_400,))]))
 
 
 def shard_shapes(job, family):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        if job.on_gpu:
-            (folder / "config.json").write_text(json.dumps(SUBJECTS[family].published_config()))
+        if job.is_simulated:
+            write_tiny(family, folder)
         else:
-            SUBJECTS[family].write(folder)
+            (folder / "config.json").write_text(json.dumps(SUBJECTS[family].published_config()))
         found = identify(folder)
-    sizes = (2, 3, 4, 8) if job.on_gpu else (2,)
+    sizes = (2,) if job.is_simulated else (2, 3, 4, 8)
     with job.row(f"{family}: shards at TP {', '.join(map(str, sizes))}") as row:
         calls = calls_of_every_rank(*found, sizes)
-        if has_fp8(job):
+        if has_fp8():
             aligned = [sizes for name, sizes in calls if name == "product" and sizes[0] % 16 == sizes[1] % 16 == 0]
             calls += [("fp8_product", sizes) for sizes in aligned]
-        row.passed(_run(job, torch.bfloat16 if job.on_gpu else torch.float32, calls))
+        row.passed(_run(torch.bfloat16, calls))
 
 
 def calls_of_every_rank(family, config, sizes):
@@ -106,8 +107,9 @@ def _calls_of(model):
     return calls
 
 
-def _run(job, dtype, calls):
-    trials, failures = Trials(job.device, dtype), []
+def _run(dtype, calls):
+    prepare_gpu(GPU, needs_triton=True)
+    trials, failures = Trials(GPU, dtype), []
     for name, arguments in calls:
         try:
             assert_agree(getattr(trials, name)(*arguments))

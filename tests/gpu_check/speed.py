@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import time
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import asdict, replace
 from statistics import median
 from typing import NamedTuple
 from unittest import mock
@@ -12,15 +12,13 @@ from unittest import mock
 import torch
 
 from shardline.models.registry import identify, load_prompter
-from shardline.workers.collectives.pipeline import Pipe
 from shardline.workers.collectives.team import Team
 from shardline.workers.engine import Engine
 from shardline.workers.local import local_engine
 from shardline.workers.requests import Request, Sampling
-from shardline.workers.settings import EngineSettings
 from shardline.workers.shard import Shard
 from tests.gpu_check.job import Row
-from tests.gpu_check.models import LoneRank, conversation_of, has_fp8, llava_folder, workloads
+from tests.gpu_check.models import GPU, LoneRank, conversation_of, has_fp8, llava_folder, timed_settings, workloads
 from tests.support.conversations import build_prompt
 
 # Assumed, not measured: microseconds for a collective of one token over NVLink, by the number of ranks.
@@ -36,8 +34,8 @@ class Timing(NamedTuple):
 
 def serve(job, quantize, engine_only):
     name = quantize or "bfloat16"
-    if quantize and not has_fp8(job):
-        job.report(Row(name, "skipped: it needs a GPU of sm_89 or later"))
+    if quantize and not has_fp8():
+        job.report(Row(name, "skipped: this GPU and torch cannot multiply in fp8"))
         return
     with llava_folder(job) as folder, _server(job, folder, quantize, engine_only) as (measure, route, ready):
         warm_up, single, many = workloads(job)
@@ -70,7 +68,7 @@ def _server(job, folder, quantize, engine_only):
     else:
         route = None
     if route:
-        with local_engine(_settings(job, folder, quantize=quantize), [job.device]) as engine:
+        with local_engine(timed_settings(job, folder, quantize=quantize), [GPU]) as engine:
             ready = time.time() - job.launched
             yield _direct(engine, folder), route, ready
         return
@@ -82,13 +80,8 @@ def _server(job, folder, quantize, engine_only):
         return Timing(first, 1000 * (workload.tokens - 1) / (whole - first), result.requests / result.seconds)
 
     began = time.time()
-    with Cluster(folder, random_weights=True, dtype="bfloat16", quantize=quantize, device=job.device) as cluster:
+    with Cluster(**asdict(timed_settings(job, folder, quantize=quantize)), device="cuda") as cluster:
         yield lambda workload: asyncio.run(measure(workload)), "through gRPC", time.time() - began
-
-
-def _settings(job, folder, **more):
-    cache_tokens = None if job.on_gpu else 4096
-    return EngineSettings(model=str(folder), random_weights=True, dtype="bfloat16", cache_tokens=cache_tokens, **more)
 
 
 def _direct(engine, folder):
@@ -131,9 +124,9 @@ def profile(job):
     """Where the device's time goes. The log has the whole tables."""
     import triton
 
-    activity = torch.profiler.ProfilerActivity.CUDA if job.on_gpu else torch.profiler.ProfilerActivity.CPU
-    own_time = "self_device_time_total" if job.on_gpu else "self_cpu_time_total"
-    with llava_folder(job) as folder, local_engine(_settings(job, folder), [job.device]) as engine:
+    activity = torch.profiler.ProfilerActivity.CPU if job.is_simulated else torch.profiler.ProfilerActivity.CUDA
+    own_time = "self_cpu_time_total" if job.is_simulated else "self_device_time_total"
+    with llava_folder(job) as folder, local_engine(timed_settings(job, folder), [GPU]) as engine:
         compiled = []
         triton.knobs.runtime.jit_post_compile_hook = lambda **event: compiled.append(event["fn"].name)
         measure, (warm_up, single, many) = _direct(engine, folder), workloads(job)
@@ -159,25 +152,27 @@ def profile(job):
 
 def tensor_parallel(job):
     """Projects one stream from one rank's shard on one card, and with several cards measures it."""
-    gpus = torch.cuda.device_count() if job.on_gpu else 2
+    gpus = torch.cuda.device_count()
     with llava_folder(job) as folder:
         # Two for each layer, one for the embedding and one for the logits.
         collectives = 2 * identify(folder)[1].text_config.num_hidden_layers + 2
         warm_up, single, many = workloads(job)
-        for tp in COLLECTIVE_MICROSECONDS if job.on_gpu else (2,):
+        for tp in (2,) if job.is_simulated else COLLECTIVE_MICROSECONDS:
             with job.row(f"TP {tp}: one stream, projected") as row:
-                settings = replace(_settings(job, folder, tp=tp), cache_tokens=16384, max_batch=4, step_patches=1024)
-                with mock.patch("shardline.workers.shard.connect", return_value=(LoneRank(0, tp), Pipe())):
-                    measure = _direct(Engine(Shard(settings, Team(0, 1, "", []), torch.device(job.device))), folder)
+                settings = replace(
+                    timed_settings(job, folder, tp=tp), cache_tokens=16384, max_batch=4, step_patches=1024
+                )
+                with mock.patch("shardline.workers.shard.connect", return_value=(LoneRank(0, tp), None)):
+                    measure = _direct(Engine(Shard(settings, Team(0, 1, "", []), GPU)), folder)
                 shard_ms, latency = 1000 / measure(single).tokens_per_second, COLLECTIVE_MICROSECONDS[tp]
                 basis = f"{shard_ms:.2f} ms measured + {collectives} x {latency} us assumed"
                 row.measured(1000 / (shard_ms + collectives * latency / 1000), f"tokens/s ({basis})")
         if gpus > 1:
-            devices = [f"cuda:{rank}" for rank in range(gpus)] if job.on_gpu else None
-            with local_engine(_settings(job, folder, tp=gpus), devices) as engine:
+            devices = [f"cuda:{rank}" for rank in range(gpus)]
+            with local_engine(timed_settings(job, folder, tp=gpus), devices) as engine:
                 measure, name = (
                     _direct(engine, folder),
-                    f"TP {gpus} on {type(engine.shard.model.placement.group).__name__}",
+                    f"TP {gpus} over {engine.shard.model.placement.group.transport}",
                 )
                 measure(warm_up)
                 job.report(Row(f"{name}: one stream").measured(measure(single).tokens_per_second, "tokens/s"))

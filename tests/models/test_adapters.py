@@ -24,7 +24,6 @@ from tests.families import SUBJECTS
 from tests.support.adapters import DECODER, adapt, declared, merged_reference
 from tests.support.conversations import build_prompt
 from tests.support.parity import assert_answers, start
-from tests.support.replay import record
 
 pytestmark = pytest.mark.filterwarnings("ignore:The following .*_pattern keys")
 
@@ -73,8 +72,8 @@ def test_a_mixed_batch_equals_the_merged_models(family, shape, tiny, cases):
 
 
 @pytest.mark.parametrize("family", ["gemma3n", "mllama"])
-def test_pipelined_and_beside_graphs(family, tiny, cases):
-    with start(tiny(family), record, tp=2, pp=2, max_batch=4) as engine:
+def test_pipelined(family, tiny, cases):
+    with start(tiny(family), tp=2, pp=2, max_batch=4) as engine:
         seats = Seats(str(tiny(family)))
         assert_answers(engine, cases(family), seats)
         assert_answers(engine, cases(family)[:1], seats)

@@ -1,67 +1,23 @@
 """Checkpoints that compressed-tensors wrote, against the weights that it restores from them."""
 
 import json
-import shutil
+from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
-import transformers as hf
-from compressed_tensors.compressors import ModelCompressor
-from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
-from compressed_tensors.quantization.utils import calculate_qparams
 from safetensors.torch import load, save_file
 
+from shardline.models.contract.model import Placement
 from shardline.models.errors import SetupError
-from shardline.models.loading.quantized import Scheme, read_scheme
+from shardline.models.loading.loader import load_model
+from shardline.models.loading.precision import choose_precision
+from shardline.models.loading.quantized import read_scheme
 from shardline.models.registry import load_prompter
-from shardline.workers.settings import EngineSettings
-from shardline.workers.shard import choose_quantize
 from tests.families import SUBJECTS
 from tests.support.conversations import CASES, build_prompt
 from tests.support.parity import assert_answers, start
-
-STATIC = {"num_bits": 8, "type": "float", "strategy": "tensor"}
-SCHEMES = {
-    "fp8-tensor": {"weights": STATIC, "input_activations": STATIC},
-    "fp8-channel": {"weights": STATIC | {"strategy": "channel"}},
-    # These blocks divide neither the weights nor the ranks' slices.
-    "fp8-block": {"weights": STATIC | {"strategy": "block", "block_structure": [24, 20]}},
-    "int8-channel": {
-        "weights": {"num_bits": 8, "type": "int", "strategy": "channel"},
-        "input_activations": {"num_bits": 8, "type": "int", "strategy": "tensor", "symmetric": False},
-    },
-}
-
-
-def calibrate(module):
-    arguments, weight = module.quantization_scheme.weights, module.weight.data
-    whole = {"tensor": weight.shape, "channel": (1, weight.shape[1])}
-    tile = tuple(arguments.block_structure or whole[arguments.strategy])
-    peaks = torch.nn.functional.max_pool2d(weight.abs()[None], tile, ceil_mode=True)[0]
-    module.weight_scale.data.copy_(calculate_qparams(-peaks, peaks, arguments)[0].view_as(module.weight_scale))
-    if hasattr(module, "input_scale"):
-        module.input_scale.data.fill_(0.1)
-
-
-def quantize(source, folder, scheme):
-    """Write a quantized copy, and return the answer of the weights that the library restores from it."""
-    shutil.copytree(source, folder)
-    model = hf.AutoModelForImageTextToText.from_pretrained(source, dtype=torch.float32)
-    groups = {"group_0": {"targets": ["Linear"], **SCHEMES[scheme]}}
-    apply_quantization_config(model, QuantizationConfig(config_groups=groups, ignore=["lm_head"]))
-    for module in model.modules():
-        if hasattr(module, "weight_scale"):
-            calibrate(module)
-    compressor = ModelCompressor.from_pretrained_model(
-        model, "int-quantized" if "int8" in scheme else "float-quantized"
-    )
-    compressor.compress_model(model)
-    model.save_pretrained(folder)
-    compressor.update_config(folder)
-    compressor.decompress_model(model)
-    reference = SUBJECTS[source.name].reference(source)
-    assert not reference.model.load_state_dict(model.state_dict(), strict=False).missing_keys
-    return reference.answer(CASES["image"], 12)
+from tests.support.quantizing import SCHEMES, STATIC, quantize
 
 
 def assert_answer(folder, expected, **settings):
@@ -140,15 +96,13 @@ def test_other_schemes_are_refused_by_name(tmp_path, scheme, words):
         read_scheme(tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("is_fp8", "capability", "dtype", "expected"),
-    [
-        (True, (9, 0), "auto", "fp8"),
-        (True, (8, 0), "auto", None),
-        (True, (9, 0), "bfloat16", None),
-        (False, (9, 0), "auto", None),
-    ],
-)
-def test_fp8_stays_8_bit_where_the_gpu_can(monkeypatch, is_fp8, capability, dtype, expected):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    assert choose_quantize(EngineSettings(model="", dtype=dtype), Scheme(is_fp8), torch.device("cuda")) == expected
+@pytest.mark.parametrize("family", SUBJECTS)
+def test_fp8_rounds_no_layer_that_media_passes_through(family, tiny, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    on_gpu = choose_precision("auto", torch.device("cuda"), "fp8")
+    rounded = mock.Mock(side_effect=AssertionError("media passed through a layer in fp8"))
+    precision = replace(on_gpu, dtype=torch.float32, decoder=lambda weight, bias: rounded)
+    model = load_model(tiny(family), Placement(), torch.device("cpu"), precision)
+    with torch.inference_mode():
+        for piece in model.small_pieces():
+            assert len(model.encode([piece])) == piece.rows

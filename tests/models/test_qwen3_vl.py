@@ -79,8 +79,9 @@ def test_no_piece_outgrows_the_memory_set_aside(tiny):
     for settings in (prompter.processor.image_processor, prompter.processor.video_processor):
         settings.size = {"shortest_edge": 4096, "longest_edge": 10**9}
     pieces = build_prompt(prompter, ask(picture(0, (1600, 1600)), film((1600, 1600)))).pieces.values()
-    for piece, largest in zip(pieces, model.largest_pieces(), strict=True):
-        assert piece.modality == largest.modality
+    assert [piece.modality for piece in pieces] == ["image", "video"]
+    (largest,) = model.largest_pieces()
+    for piece in pieces:
         assert 0.9 * largest.cost < piece.cost <= largest.cost
         assert piece.size <= largest.size
 

@@ -14,9 +14,9 @@ from tests.support.conversations import build_prompt
 TOKENS = 24
 
 
-def start(folder, record=None, **settings):
+def start(folder, **settings):
     settings = {"dtype": "float32", "cache_tokens": 8192} | settings
-    return local_engine(EngineSettings(model=str(folder), **settings), record=record)
+    return local_engine(EngineSettings(model=str(folder), **settings))
 
 
 def reschedule(engine, prefix_cache=True, **limits):

@@ -15,6 +15,7 @@ class DistributedGroup(Group):
         super().__init__(group.rank(), group.size())
         self._group = group
         self.uses_nccl = dist.get_backend(group) == "nccl"
+        self.transport = "NCCL" if self.uses_nccl else "gloo"
 
     @replayed_whole
     def all_reduce(self, tensor: Tensor) -> Tensor:

@@ -39,6 +39,8 @@ class SharedMemoryGroup(Group):
     that another still reads.
     """
 
+    transport = "shared memory"
+
     def __init__(self, rank: int, size: int, path: str, timeout: float) -> None:
         super().__init__(rank, size)
         with open(path, "r+b") as file:

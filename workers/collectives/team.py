@@ -6,15 +6,18 @@ from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch._C._distributed_c10d import TCPStore
 
 from shardline.models.errors import SetupError
 from shardline.models.parallel.group import Group
 from shardline.workers.collectives import shared_memory
 from shardline.workers.collectives.distributed import DistributedGroup
-from shardline.workers.collectives.pipeline import DistributedPipe, Pipe
+from shardline.workers.collectives.pipeline import Pipe
 from shardline.workers.collectives.symmetric import join_symmetric
 from shardline.workers.collectives.wire import Address, Channel, Listener, pack
+from shardline.workers.settings import EngineSettings
+from shardline.workers.startup.fallbacks import Fallbacks
 
 T = TypeVar("T")
 
@@ -61,6 +64,10 @@ class Team:
     def agree(self, vote: bool) -> bool:
         return all(self.exchange(vote))
 
+    def wait_for_all(self) -> None:
+        """Wait until every rank has called this. Unlike a collective, it does not time out on a slow download."""
+        self.exchange(None)
+
     def close(self) -> None:
         for channel in self.channels:
             channel.close()
@@ -71,8 +78,14 @@ class Team:
                 dist.destroy_process_group()
 
 
-def connect(team: Team, tp: int, node: str, device: torch.device) -> tuple[Group, Pipe]:
-    """This rank's tensor-parallel group, and its pipe. Ranks with equal `node` can share memory."""
+def connect(
+    team: Team, settings: EngineSettings, node: str, token: Tensor, fallbacks: Fallbacks
+) -> tuple[Group, Pipe | None]:
+    """Return this rank's tensor-parallel group and its pipe, each used once, so that a bad link fails the start.
+
+    Ranks with equal `node` can share memory. `token` is like one token's hidden state.
+    """
+    tp, device = settings.tp, token.device
     places = team.exchange((node, str(device)))
     stages = [range(start, start + tp) for start in range(0, team.size, tp)]
     local = all(len({places[rank][0] for rank in stage}) == 1 for stage in stages)
@@ -83,16 +96,25 @@ def connect(team: Team, tp: int, node: str, device: torch.device) -> tuple[Group
         raise SetupError("The ranks of a pipeline cannot share a GPU.")
     if len(stages) > 1 or (tp > 1 and not shares_memory):
         _start_distributed(team, "nccl" if has_own_gpu else "gloo")
-    pipe = DistributedPipe(team.rank, tp, len(stages)) if len(stages) > 1 else Pipe()
+    pipe = Pipe(team.rank, tp, len(stages), device) if len(stages) > 1 else None
     if tp == 1:
         return Group(), pipe
     if shares_memory:
-        return _share_memory(team, tp), pipe
+        return _greeted(_share_memory(team, tp), device), pipe
     groups = [dist.new_group(list(stage)) for stage in stages]
-    group = cast(dist.ProcessGroup, groups[team.rank // tp])
-    if has_own_gpu and local and (symmetric := join_symmetric(group, device, team.agree)):
-        return symmetric, pipe
-    return DistributedGroup(group), pipe
+    members = cast(dist.ProcessGroup, groups[team.rank // tp])
+    group = _greeted(DistributedGroup(members), device)
+    if has_own_gpu and local and settings.symmetric_memory:
+        return join_symmetric(members, token, team.agree, fallbacks) or group, pipe
+    return group, pipe
+
+
+def _greeted(group: Group, device: torch.device) -> Group:
+    """Run both collectives once, since NCCL sets up the links of each at its first use."""
+    total = group.all_reduce(torch.ones(1, device=device))
+    if group.all_gather(total, [1] * group.size).tolist() != [group.size] * group.size:
+        raise RuntimeError(f"A sum over {group.transport} came out wrong.")
+    return group
 
 
 def _share_memory(team: Team, tp: int) -> Group:
@@ -100,7 +122,7 @@ def _share_memory(team: Team, tp: int) -> Group:
     segment = shared_memory.create_segment(tp) if rank == 0 else None
     path = team.exchange(f"/proc/{os.getpid()}/fd/{segment}")[team.rank - rank]
     group = shared_memory.SharedMemoryGroup(rank, tp, path, TIMEOUT_SECONDS)
-    team.exchange("mapped")
+    team.wait_for_all()
     if segment is not None:
         os.close(segment)
     return group

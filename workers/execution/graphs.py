@@ -36,15 +36,22 @@ class CudaRecorder:
         self._pool = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream()
 
-    def __call__(self, forward: Forward) -> Forward:
+    def warm_up(self, forward: Forward) -> None:
+        """Run the function once, so that kernels compile and libraries set up this stream outside the capture."""
         torch.cuda.synchronize()
         with torch.cuda.stream(self._stream):
-            forward()  # Kernels compile, and libraries set themselves up for this stream, outside the capture.
+            forward()
+
+    def capture(self, forward: Forward) -> Forward:
         graph = torch.cuda.CUDAGraph()
         collecting = gc.isenabled()
         gc.disable()  # Collecting an older graph would break this capture.
         try:
-            with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+            # The outer block puts the stream back, which the inner one does not do when a capture fails.
+            with (
+                torch.cuda.stream(self._stream),
+                torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"),
+            ):
                 result = forward()
         finally:
             if collecting:
@@ -84,6 +91,11 @@ class DecodeGraphs:
             for size in reversed(self._sizes)
             for crosses in ((True, False) if model.cross_attends else (False,))
         }
+
+    @property
+    def kinds(self) -> list[tuple[int, bool]]:
+        """Each graph's batch size, and whether it has cross-attention."""
+        return list(self._replays)
 
     def covers(self, step: StepArrays) -> bool:
         decodes = len(step.rows) == len(step.paging.counts) <= self._sizes[-1] and not step.media

@@ -18,26 +18,37 @@ from shardline.workers.settings import Limits
 
 
 class Runner:
-    def __init__(
-        self, model: Model, like: Tensor, cache: Tensor, limits: Limits, pipe: Pipe, record: Recorder | None = None
-    ) -> None:
-        """`like` has the activations' type and device. `cache` is the layers' caches, stacked. With `record`, decode
-        steps replay graphs."""
+    def __init__(self, model: Model, like: Tensor, cache: Tensor, limits: Limits, pipe: Pipe | None) -> None:
+        """`like` has the activations' type and device. `cache` is the layers' caches, stacked."""
         self._model = model
         self._caches = cache.unbind()
-        self._device, self._dtype = like.device, like.dtype
+        self._like, self._device, self._limits = like, like.device, limits
         self._pipe = pipe
         self._rows = RowTable(limits.batch, limits.context, model.position_axes)
         self._encoder = Encoder(model, like)
         self._adapters = Adapters(model, like)
         self._sampler = Sampler(limits.batch, limits.context, self._device)
-        self.graphs = DecodeGraphs(model, self._caches, like, self._sampler, limits, record) if record else None
+        self.graphs: DecodeGraphs | None = None
         # Only a CPU's rounded formats have a narrower cache, and only they are compiled throughout.
         self.tapes = DecodeTapes() if cache.dtype is not like.dtype else None
+
+    def record_graphs(self, record: Recorder) -> DecodeGraphs:
+        """Record the decode steps. They are replayed once the result is put in `graphs`."""
+        return DecodeGraphs(self._model, self._caches, self._like, self._sampler, self._limits, record)
 
     @torch.inference_mode()
     def launch(self, plan: Plan) -> Pending:
         """Queue a step on the device. Only the last stage of a pipeline has samples."""
+        step, hidden = self.run_layers(plan)
+        if not self._model.placement.is_last or not len(step.sampled):
+            return list
+        if len(step.sampled) < len(hidden):
+            hidden = hidden[upload_all([step.sampled], self._device)[0]]
+        rows, positions = step.rows[step.sampled].tolist(), (step.offsets[step.sampled] + 1).tolist()
+        return self._sampler.sample(self._model.logits(hidden), rows, positions, plan.masks)
+
+    def run_layers(self, plan: Plan) -> tuple[StepArrays, Tensor]:
+        """Run this stage's towers and layers, and return the step's arrays with its hidden states."""
         model, placement = self._model, self._model.placement
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)  # Each thread has its own, and Triton launches there.
@@ -53,18 +64,13 @@ class Runner:
             self._encoder.forget(plan.forget)
 
         carried = None
-        if not placement.is_first:
-            carried = torch.empty(len(step.rows), model.carry_width, dtype=self._dtype, device=self._device)
+        if self._pipe and not placement.is_first:
+            carried = self._like.new_empty(len(step.rows), model.carry_width)
             self._pipe.receive(carried)
         hidden = self._forward(step, media, carried)
-        if not placement.is_last:
+        if self._pipe and not placement.is_last:
             self._pipe.send(hidden.clone())  # A replay may overwrite it before it is sent.
-        if not placement.is_last or not len(step.sampled):
-            return list
-        if len(step.sampled) < len(hidden):
-            hidden = hidden[upload_all([step.sampled], self._device)[0]]
-        rows, positions = step.rows[step.sampled].tolist(), (step.offsets[step.sampled] + 1).tolist()
-        return self._sampler.sample(model.logits(hidden), rows, positions, plan.masks)
+        return step, hidden
 
     def _forward(self, step: StepArrays, media: Tensor | None, carried: Tensor | None) -> Tensor:
         if self.graphs and self.graphs.covers(step):

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from shardline.models import kernels
-from shardline.models.blocks.pixels import upload
+from shardline.models.transfer import upload
 from shardline.workers.execution.staging import upload_all
 from shardline.workers.requests import Logprobs, Sample, Sampling
 from shardline.workers.scheduling.plan import IN_FLIGHT, Admission

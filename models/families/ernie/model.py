@@ -93,6 +93,9 @@ class Ernie(DecoderModel):
         """At the published limits of 6177 embeddings an image, and 1196 a frame pair."""
         return [self._blank("image", 1, 71, 87), self._blank("video", 2, 26, 46)]
 
+    def small_pieces(self) -> list[Piece]:
+        return [self._blank("image", 1, 2, 2), self._blank("video", 2, 2, 2)]
+
     def _blank(self, modality: Modality, frames: int, rows: int, columns: int) -> Piece:
         side, cells = cell_side(self.config.vision_config), rows * columns
         patches = frames * cells * self.config.vision_config.spatial_merge_size**2

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import Gemma3nAudioEncoder
 
-from shardline.models.blocks.pixels import normalised, upload
+from shardline.models.blocks.pixels import normalised
 from shardline.models.contract.prompt import Piece
 from shardline.models.loading.building import Derived, real_buffers
 from shardline.models.parallel.layers import Linear
+from shardline.models.transfer import upload
 
 
 class Embedder(Derived):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from shardline.models.blocks.decoder import DecoderModel
 from shardline.models.blocks.mlp import MLP
-from shardline.models.blocks.pixels import blank_piece, normalised, upload
+from shardline.models.blocks.pixels import blank_piece, normalised
 from shardline.models.blocks.vit import VisionTower, depth_of
 from shardline.models.contract.model import Placement
 from shardline.models.contract.prompt import Piece
@@ -17,6 +17,7 @@ from shardline.models.families.hyperclovax.abstractor import Abstractor
 from shardline.models.families.hyperclovax.config import canvases, patches_across, side_of
 from shardline.models.families.hyperclovax.prompter import NEWLINE, with_picks
 from shardline.models.parallel.layers import ColumnLinear
+from shardline.models.transfer import upload
 
 
 class HyperCLOVAX(DecoderModel):
