@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import logging
 from array import array
 from collections.abc import Callable
 from pathlib import Path
@@ -19,7 +20,7 @@ from shardline.models.kernels import panels
 from shardline.models.kernels.recording import current_tape
 
 # Sums may be reordered, so that loops vectorise. Infinities keep their meaning.
-OPTIONS = {"cache": True, "fastmath": {"reassoc", "contract", "nsz", "arcp"}, "error_model": "numpy"}
+OPTIONS = {"fastmath": {"reassoc", "contract", "nsz", "arcp"}, "error_model": "numpy"}
 
 _SOURCES = sorted([*Path(__file__).parent.glob("*.py"), Path(panels.__file__), Path(blocks.__file__)])
 FINGERPRINT = hashlib.sha256(b"".join([panels.CAPABILITY.encode(), *map(Path.read_bytes, _SOURCES)])).hexdigest()[:12]
@@ -34,6 +35,7 @@ thread_count: Any = types.ExternalFunction("omp_get_num_threads", types.int32())
 barrier: Any = types.ExternalFunction("GOMP_barrier", types.void())
 
 inlined: Callable[[Any], Any] = numba.njit(inline="always", **OPTIONS)
+"""Such a function is compiled, and cached, only as part of each kernel that calls it."""
 
 
 @inlined
@@ -46,8 +48,7 @@ def kernel(function: Callable[[Any], None]) -> Callable[..., None]:
     """`function` gets a pointer to integer arguments, and each thread runs it. Call the result with whether the work
     is worth more than one thread, and then those integers."""
     function.__qualname__ += FINGERPRINT  # Numba names its cache files after this.
-    compiled = numba.cfunc(types.void(types.CPointer(types.int64)), **OPTIONS)(function)
-    address = compiled.address
+    address = _compile(function).address
 
     def launch(is_large: bool, *integers: int) -> None:
         arguments = array("q", integers)
@@ -57,6 +58,20 @@ def kernel(function: Callable[[Any], None]) -> Callable[..., None]:
             tape.add_launch(address, arguments)
 
     return launch
+
+
+def _compile(function: Callable[[Any], None]) -> Any:
+    """Compile through Numba's cache on disk, or without it if it has no writable folder, is full or is damaged."""
+    signature = types.void(types.CPointer(types.int64))
+    try:
+        return numba.cfunc(signature, cache=True, **OPTIONS)(function)
+    except Exception as error:  # If the cache is not the cause, the second attempt fails too.
+        compiled = numba.cfunc(signature, **OPTIONS)(function)
+        logging.getLogger(__name__).warning(
+            "A CPU kernel could not be cached, so each start compiles it. Set NUMBA_CACHE_DIR to a writable folder. %s",
+            error,
+        )
+        return compiled
 
 
 def _pointer_to(element: Any) -> Any:
