@@ -58,11 +58,18 @@ def test_attention_of_single_tokens_is_exact(trial, cached):
             assert_agree(trial.attention(heads, kv_heads, dim, runs=0, **options))
 
 
+def test_paged_attention_over_several_spans_of_keys(trial):
+    """Windows and ranges begin and end anywhere in a span, and some rows of a tile see none of one."""
+    trial.cached = torch.float16
+    for options in ({}, {"window": 600}, {"cross": True}):
+        assert_agree(trial.attention_over([9, 40, 600], [1025, 1700, 1100], 2, 1, 72, **options), ROUNDED)
+
+
 def test_full_attention(trial):
     pick = trial.random.randint
     qkv = trial.normal(pick(1, 3), pick(1, 200), 3 * pick(1, 4), trial.random.choice([8, 64, 72]))
     expected = plain_attention.full_attention(qkv, True)
-    assert_agree([(cpu.full_attention(qkv, True), expected)])
+    assert torch.equal(cpu.full_attention(qkv, True), expected)
     assert_agree([(cpu.full_attention(qkv, False), expected)], ROUNDED)
 
 

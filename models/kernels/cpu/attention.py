@@ -1,10 +1,16 @@
-"""Attention for runs of tokens, as two products in 16-bit integers, a tile of queries at a time."""
+"""Attention for runs of tokens, as two products in 16-bit integers, a tile of queries at a time.
+
+The integers of a vector share one scale, so a large softmax weight, as of an attention sink, would round the small ones
+to zero, and in a long prompt those add up to much. So the few heavy keys of each query are mixed in float32, and the
+others are rounded in spans, each with its own scales.
+"""
 
 from typing import Any
 
 import numpy as np
 import torch
 from numba import carray
+from numba.cpython.unsafe.numbers import trailing_zeros
 from torch import Tensor
 
 from shardline.models.kernels.cpu.decoding import attend_singly, exponentiate, slot_of
@@ -14,19 +20,37 @@ from shardline.models.kernels.cpu.jit import (
     from_bits,
     halves,
     inlined,
+    int16s,
     int32s,
     integers,
     keep,
     kernel,
     own_run,
 )
-from shardline.models.kernels.cpu.lanes import LANES, load_one
+from shardline.models.kernels.cpu.lanes import (
+    LANES,
+    add,
+    lanes_above,
+    load,
+    load_one,
+    multiply_add,
+    splat,
+    store,
+    store_truncated,
+    total,
+)
 from shardline.models.kernels.cpu.tile import ROW_HEADER, blank_rows, rounded, scale_for, to_words, w16_x16_tile
 from shardline.models.kernels.layout import Paging
 from shardline.models.kernels.panels import PANEL, PANEL_HEADER, TILE_ROWS
 from shardline.models.kernels.plain import attention as plain
 
 NO_WINDOW = 2**40
+SPAN = 512
+"""So many keys have their weights, and their values, rounded together. The error grows with this number alone."""
+HEAVY = 1 / 8
+"""A key is heavy if it has more than this share of a query's attention."""
+DITHER = (np.arange(SPAN) * (1 + 5**0.5) / 2 % 1).astype(np.float32)
+"""Multiples of the golden ratio, whose fractions spread evenly. Adding one makes rounding down right on average."""
 
 
 def paged_attention(queries: Tensor, cache: Tensor, paging: Paging, scale: float, window: int | None = None) -> Tensor:
@@ -102,6 +126,36 @@ def _pack_values(rows: Any, count: int, panels: int, stride: int) -> None:
                 words[at] = rounded(even) & 0xFFFF | rounded(odd) << 16
 
 
+@inlined
+def _mix_heavy_keys(weights: Any, count: int, limit: Any, values: int, sums: Any, channels: int) -> None:
+    """Set `sums` to the weighted values of the keys whose weights exceed the limit, and those weights to zero."""
+    for at in range(0, channels, LANES):
+        store(sums, at, splat(0))
+    if limit >= 1:  # No weight is more than 1.
+        return
+    for first in range(0, count, LANES):
+        heavy = lanes_above(load(weights, first), splat(limit))
+        while heavy:
+            key = first + trailing_zeros(heavy)
+            heavy &= heavy - 1
+            value = floats(values + 4 * key * channels)
+            for at in range(0, channels, LANES):
+                store(sums, at, multiply_add(splat(weights[key]), load(value, at), load(sums, at)))
+            weights[key] = 0
+
+
+@inlined
+def _round_weights(weights: Any, count: int, row: int) -> None:
+    """As `to_words`, but with dither, so that many weights that are each less than half a step keep their sum."""
+    squares = splat(0)
+    for at in range(0, count, LANES):
+        squares = multiply_add(load(weights, at), load(weights, at), squares)
+    scale = floats(row)[0] = scale_for(total(squares))
+    factor, dither = splat(np.float32(1) / scale), floats(np.int64(DITHER.ctypes.data))
+    for at in range(0, count, LANES):
+        store_truncated(int16s(row + ROW_HEADER), at, multiply_add(load(weights, at), factor, load(dither, at)))
+
+
 @kernel
 def _attend(arguments: Any) -> None:
     """Without tables, a sequence's keys lie in a row, where its queries do."""
@@ -122,12 +176,15 @@ def _attend(arguments: Any) -> None:
             slots[key] = (slot_of(table, base + key) if tables else start + base + key) * slot_width
 
         width = -(-length // PANEL) * PANEL
-        gathered, mixed = np.zeros((width, channels), np.float32), np.empty((TILE_ROWS, channels), np.float32)
+        spans, span_width, value_panels = -(-width // SPAN), min(width, SPAN), channels // PANEL
+        gathered, shares = np.zeros((width, channels), np.float32), np.empty(TILE_ROWS, np.float32)
+        mixed, sums = np.empty((TILE_ROWS, channels), np.float32), np.empty((TILE_ROWS, channels), np.float32)
         scores = np.empty((TILE_ROWS, width + LANES), np.float32)  # The spare lanes stagger the rows in the cache.
         scores_at, mixed_at = np.int64(scores.ctypes.data), np.int64(mixed.ctypes.data)
+        gathered_at, sums_at = np.int64(gathered.ctypes.data), np.int64(sums.ctypes.data)
         key_memory, keys, key_stride = blank_rows(width // PANEL, PANEL_HEADER + 4 * pairs * PANEL)
-        value_memory, values, value_stride = blank_rows(channels // PANEL, PANEL_HEADER + 2 * width * PANEL)
-        word_memory, words, word_stride = blank_rows(TILE_ROWS, 2 * max(width, channels))
+        value_memory, values, value_stride = blank_rows(spans * value_panels, PANEL_HEADER + 2 * span_width * PANEL)
+        word_memory, words, word_stride = blank_rows(TILE_ROWS, 2 * max(span_width, channels))
         tiles, packed, idle = -(-count // TILE_ROWS), -1, (words, 0)
         for task in own_run(heads * tiles):
             head, top = task // tiles, task % tiles * TILE_ROWS
@@ -137,7 +194,9 @@ def _attend(arguments: Any) -> None:
                 _gather(gathered, cache + itemsize * kv_head * dim, slots, dim, itemsize)
                 _pack_keys(gathered, length, 2 * pairs, keys, key_stride, words)
                 _gather(gathered, cache + itemsize * (kv_heads + kv_head) * dim, slots, dim, itemsize)
-                _pack_values(gathered, length, values, value_stride)
+                for span in range(spans):
+                    panels = values + span * value_panels * value_stride
+                    _pack_values(gathered[span * SPAN :], min(SPAN, length - span * SPAN), panels, value_stride)
             rows, low, high = min(TILE_ROWS, count - top), length, 0
             for row in range(top, top + rows):
                 low, high = min(low, first[row] - base), max(high, end[row] - base)
@@ -153,19 +212,30 @@ def _attend(arguments: Any) -> None:
                 seen_from, seen_to = first[top + row] - base, end[top + row] - base
                 scores[row, low:seen_from] = -np.inf
                 scores[row, seen_to:high] = -np.inf
-                weights, header = scores_at + row * scores.strides[0] + 4 * low, words + row * word_stride
                 if seen_from == seen_to:
-                    floats(header)[0] = 0
+                    scores[row, low:high] = 0
+                    sums[row] = shares[row] = 0
                     continue
-                mass = exponentiate(floats(weights), high - low, from_bits(scale))
-                to_words(weights, high - low, header)
-                floats(header)[0] /= mass
-            for column in range(0, channels, PANEL):
-                panel, into = values + column // PANEL * value_stride, (mixed_at + 4 * column, mixed.strides[0])
-                seen = panel, panel + PANEL_HEADER + 2 * low * PANEL
-                w16_x16_tile(rows, (high - low) // 2, (words, word_stride), seen, into, idle)
+                weights = floats(scores_at + row * scores.strides[0] + 4 * low)
+                mass = exponentiate(weights, high - low, from_bits(scale))
+                shares[row] = 1 / mass
+                exact_values, own_sums = gathered_at + 4 * low * channels, floats(sums_at + 4 * row * channels)
+                _mix_heavy_keys(weights, high - low, mass * np.float32(HEAVY), exact_values, own_sums, channels)
+
+            for span in range(low // SPAN, -(-high // SPAN)):
+                begin, stop = max(low, span * SPAN), min(high, (span + 1) * SPAN)
+                for row in range(rows):
+                    weights = floats(scores_at + row * scores.strides[0] + 4 * begin)
+                    _round_weights(weights, stop - begin, words + row * word_stride)
+                for index in range(value_panels):
+                    panel = values + (span * value_panels + index) * value_stride
+                    seen = panel, panel + PANEL_HEADER + 2 * (begin % SPAN) * PANEL
+                    into = mixed_at + 4 * index * PANEL, mixed.strides[0]
+                    w16_x16_tile(rows, (stop - begin) // 2, (words, word_stride), seen, into, idle)
+                for at in range(0, rows * channels, LANES):
+                    store(floats(sums_at), at, add(load(floats(sums_at), at), load(floats(mixed_at), at)))
             for row in range(rows):
-                result = floats(results + 4 * ((start + top + row) * heads + head) * dim)
+                result, share = floats(results + 4 * ((start + top + row) * heads + head) * dim), shares[row]
                 for at in range(dim):
-                    result[at] = mixed[row, at]
-        keep((key_memory, value_memory, word_memory, scores))
+                    result[at] = floats(sums_at + 4 * row * channels)[at] * share
+        keep((key_memory, value_memory, word_memory, scores, gathered, mixed, sums))

@@ -115,8 +115,24 @@ def store_one(_: Any, pointer: Any, index: Any, value: Any) -> Any:
 
 
 @intrinsic
+def store_truncated(_: Any, pointer: Any, index: Any, value: Any) -> Any:
+    """To `int16s`, without the fractions. The lanes must be within that type's range."""
+
+    def emit(builder: Any, base: Any, at: Any, lanes: Any) -> None:
+        whole = builder.fptosi(lanes, ir.VectorType(_WORD, LANES))
+        emit_store(builder, base, at, builder.trunc(whole, ir.VectorType(ir.IntType(16), LANES)))
+
+    return instruction(types.void(pointer, types.int64, _LANES), emit)
+
+
+@intrinsic
 def splat(_: Any, value: Any) -> Any:
     return instruction(_LANES(types.float32), emit_splat)
+
+
+@intrinsic
+def add(_: Any, a: Any, b: Any) -> Any:
+    return instruction(_LANES(_LANES, _LANES), lambda builder, a, b: builder.fadd(a, b))
 
 
 @intrinsic
@@ -144,6 +160,17 @@ def total(_: Any, value: Any) -> Any:
 @intrinsic
 def larger(_: Any, a: Any, b: Any) -> Any:
     return instruction(_LANES(_LANES, _LANES), _emit_larger)
+
+
+@intrinsic
+def lanes_above(_: Any, a: Any, b: Any) -> Any:
+    """A bit for each lane in which `a` is the larger, with the first lane's lowest."""
+
+    def emit(builder: Any, a: Any, b: Any) -> Any:
+        bits = builder.bitcast(builder.fcmp_ordered(">", a, b), ir.IntType(LANES))
+        return builder.zext(bits, ir.IntType(64))
+
+    return instruction(types.int64(_LANES, _LANES), emit)
 
 
 @intrinsic
