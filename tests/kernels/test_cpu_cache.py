@@ -9,6 +9,8 @@ import numba
 import pytest
 import torch
 
+from shardline.models.kernels.cpu import jit
+
 SOURCE = """
 from shardline.models.kernels.cpu.jit import floats, inlined, kernel
 
@@ -30,6 +32,7 @@ def compile_and_run(tmp_path, monkeypatch):
     monkeypatch.delenv("NUMBA_CACHE_DIR", raising=False)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "user-cache"))
     monkeypatch.syspath_prepend(tmp_path)
+    jit._warn_once.cache_clear()
 
     def run():
         x = torch.tensor([21.0])
@@ -50,13 +53,14 @@ def test_no_folder_is_writable(compile_and_run, tmp_path, caplog):
     (tmp_path / "__pycache__").touch()
     (tmp_path / "user-cache").touch()
     compile_and_run()
-    assert "NUMBA_CACHE_DIR" in caplog.text
+    compile_and_run()
+    assert caplog.text.count("NUMBA_CACHE_DIR") == 1
 
 
 def test_the_disk_is_full(compile_and_run, caplog):
     with mock.patch("os.replace", side_effect=OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))):
         compile_and_run()
-    assert os.strerror(errno.ENOSPC) in caplog.text
+    assert "NUMBA_CACHE_DIR" in caplog.text
 
 
 def test_the_cache_is_damaged(compile_and_run, tmp_path, caplog):

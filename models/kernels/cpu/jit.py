@@ -5,6 +5,7 @@ import hashlib
 import logging
 from array import array
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -67,11 +68,17 @@ def _compile(function: Callable[[Any], None]) -> Any:
         return numba.cfunc(signature, cache=True, **OPTIONS)(function)
     except Exception as error:  # If the cache is not the cause, the second attempt fails too.
         compiled = numba.cfunc(signature, **OPTIONS)(function)
-        logging.getLogger(__name__).warning(
-            "A CPU kernel could not be cached, so each start compiles it. Set NUMBA_CACHE_DIR to a writable folder. %s",
-            error,
-        )
+        _warn_once(type(error).__name__)
         return compiled
+
+
+@cache
+def _warn_once(cause: str) -> None:
+    logging.getLogger(__name__).warning(
+        "Numba's cache cannot be used (%s), so each start compiles the CPU kernels. "
+        "Set NUMBA_CACHE_DIR to a writable, empty folder.",
+        cause,
+    )
 
 
 def _pointer_to(element: Any) -> Any:
