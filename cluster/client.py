@@ -88,7 +88,7 @@ class Client(_Connection):
             call.cancel()
 
     def transcribe(self, audio: File, **request: Any) -> pb.TranscribeResponse:
-        """Takes `model`, `language`, `target_language` and `sampling`."""
+        """Takes `model`, `language`, `target_language`, `sampling` and `priority`."""
         with self._errors():
             return self._inference.Transcribe(pb.TranscribeRequest(audio=media(audio), **request), **self._call)
 

@@ -21,7 +21,14 @@ Conversation = str | Sequence[Mapping[str, Any]]
 
 
 def compose(
-    prompt: Conversation, *, model: str = "", images: Files = (), audio: Files = (), videos: Files = (), **fields: Any
+    prompt: Conversation,
+    *,
+    model: str = "",
+    images: Files = (),
+    audio: Files = (),
+    videos: Files = (),
+    priority: int | None = None,
+    **fields: Any,
 ) -> pb.GenerateRequest:
     """The files lead the last message. `fields` are those of `Sampling` and `MediaOptions`; None leaves one unset."""
     turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
@@ -38,7 +45,9 @@ def compose(
         fields["stop"] = [fields["stop"]]
     messages = [{"role": turn["role"], "parts": each} for turn, each in zip(turns, parts, strict=True)]
     try:
-        return pb.GenerateRequest(model=model, messages=messages, sampling=fields, media_options=options)
+        return pb.GenerateRequest(
+            model=model, messages=messages, sampling=fields, media_options=options, priority=priority
+        )
     except ValueError as error:
         raise InputError(str(error)) from None
 

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n shardline/protos/inference.proto\x12\x0cshardline.v1\"\xa6\x01\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\'\n\x08messages\x18\x02 \x03(\x0b\x32\x15.shardline.v1.Message\x12(\n\x08sampling\x18\x03 \x01(\x0b\x32\x16.shardline.v1.Sampling\x12\x31\n\rmedia_options\x18\x04 \x01(\x0b\x32\x1a.shardline.v1.MediaOptions\":\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12!\n\x05parts\x18\x02 \x03(\x0b\x32\x12.shardline.v1.Part\"\x93\x01\n\x04Part\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12$\n\x05image\x18\x02 \x01(\x0b\x32\x13.shardline.v1.MediaH\x00\x12$\n\x05\x61udio\x18\x03 \x01(\x0b\x32\x13.shardline.v1.MediaH\x00\x12$\n\x05video\x18\x04 \x01(\x0b\x32\x13.shardline.v1.MediaH\x00\x42\t\n\x07\x63ontent\"0\n\x05Media\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x12\r\n\x03url\x18\x02 \x01(\tH\x00\x42\x08\n\x06source\"\xa6\x01\n\x0cMediaOptions\x12\x17\n\nframe_rate\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x17\n\nmax_frames\x18\x02 \x01(\x05H\x01\x88\x01\x01\x12\x17\n\nmax_pixels\x18\x03 \x01(\x05H\x02\x88\x01\x01\x12\x13\n\x06tiling\x18\x04 \x01(\x08H\x03\x88\x01\x01\x42\r\n\x0b_frame_rateB\r\n\x0b_max_framesB\r\n\x0b_max_pixelsB\t\n\x07_tiling\"\xcf\x03\n\x08Sampling\x12\x17\n\nmax_tokens\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05top_k\x18\x04 \x01(\x05H\x03\x88\x01\x01\x12\x12\n\x05min_p\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x11\n\x04seed\x18\x06 \x01(\x03H\x05\x88\x01\x01\x12\x0c\n\x04stop\x18\x07 \x03(\t\x12\x12\n\nignore_eos\x18\x08 \x01(\x08\x12\x15\n\x08logprobs\x18\t \x01(\x05H\x06\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\n \x01(\x01H\x07\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x0b \x01(\x01H\x08\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x0c \x01(\x01H\t\x88\x01\x01\x12\x13\n\x0bjson_schema\x18\r \x01(\tB\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x08\n\x06_min_pB\x07\n\x05_seedB\x0b\n\t_logprobsB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penaltyB\x15\n\x13_repetition_penalty\"\x9c\x01\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12,\n\x08logprobs\x18\x03 \x03(\x0b\x32\x1a.shardline.v1.TokenLogprob\x12\x15\n\rfinish_reason\x18\x04 \x01(\t\x12\"\n\x05usage\x18\x05 \x01(\x0b\x32\x13.shardline.v1.Usage\"h\n\x0cTokenLogprob\x12\x10\n\x08token_id\x18\x01 \x01(\x05\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x0f\n\x07logprob\x18\x03 \x01(\x02\x12\'\n\x03top\x18\x04 \x03(\x0b\x32\x1a.shardline.v1.TokenLogprob\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x05\x12\x15\n\rcached_tokens\x18\x03 \x01(\x05\"\x9b\x01\n\x11TranscribeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\"\n\x05\x61udio\x18\x02 \x01(\x0b\x32\x13.shardline.v1.Media\x12\x10\n\x08language\x18\x03 \x01(\t\x12\x17\n\x0ftarget_language\x18\x04 \x01(\t\x12(\n\x08sampling\x18\x05 \x01(\x0b\x32\x16.shardline.v1.Sampling\"]\n\x12TranscribeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\"\n\x05usage\x18\x02 \x01(\x0b\x32\x13.shardline.v1.Usage\x12\x15\n\rfinish_reason\x18\x03 \x01(\t\"\x13\n\x11ListModelsRequest\"=\n\x12ListModelsResponse\x12\'\n\x06models\x18\x01 \x03(\x0b\x32\x17.shardline.v1.ModelInfo\"E\n\tModelInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nmodalities\x18\x02 \x03(\t\x12\x16\n\x0e\x63ontext_tokens\x18\x03 \x01(\x05\x32\xcb\x02\n\tInference\x12I\n\x08Generate\x12\x1d.shardline.v1.GenerateRequest\x1a\x1e.shardline.v1.GenerateResponse\x12Q\n\x0eGenerateStream\x12\x1d.shardline.v1.GenerateRequest\x1a\x1e.shardline.v1.GenerateResponse0\x01\x12O\n\nTranscribe\x12\x1f.shardline.v1.TranscribeRequest\x1a .shardline.v1.TranscribeResponse\x12O\n\nListModels\x12\x1f.shardline.v1.ListModelsRequest\x1a .shardline.v1.ListModelsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n shardline/protos/inference.proto\x12\x0cshardline.v1\"\xb8\x01\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\'\n\x08messages\x18\x02 \x03(\x0b\x32\x15.shardline.v1.Message\x12(\n\x08sampling\x18\x03 \x01(\x0b\x32\x16.shardline.v1.Sampling\x12\x31\n\rmedia_options\x18\x04 \x01(\x0b\x32\x1a.shardline.v1.MediaOptions\x12\x10\n\x08priority\x18\x05 \x01(\x03\":\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12!\n\x05parts\x18\x02 \x03(\x0b\x32\x12.shardline.v1.Part\"\x93\x01\n\x04Part\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12$\n\x05image\x18\x02 \x01(\x0b\x32\x13.shardline.v1.MediaH\x00\x12$\n\x05\x61udio\x18\x03 \x01(\x0b\x32\x13.shardline.v1.MediaH\x00\x12$\n\x05video\x18\x04 \x01(\x0b\x32\x13.shardline.v1.MediaH\x00\x42\t\n\x07\x63ontent\"0\n\x05Media\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x12\r\n\x03url\x18\x02 \x01(\tH\x00\x42\x08\n\x06source\"\xa6\x01\n\x0cMediaOptions\x12\x17\n\nframe_rate\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x17\n\nmax_frames\x18\x02 \x01(\x05H\x01\x88\x01\x01\x12\x17\n\nmax_pixels\x18\x03 \x01(\x05H\x02\x88\x01\x01\x12\x13\n\x06tiling\x18\x04 \x01(\x08H\x03\x88\x01\x01\x42\r\n\x0b_frame_rateB\r\n\x0b_max_framesB\r\n\x0b_max_pixelsB\t\n\x07_tiling\"\xcf\x03\n\x08Sampling\x12\x17\n\nmax_tokens\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05top_k\x18\x04 \x01(\x05H\x03\x88\x01\x01\x12\x12\n\x05min_p\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x11\n\x04seed\x18\x06 \x01(\x03H\x05\x88\x01\x01\x12\x0c\n\x04stop\x18\x07 \x03(\t\x12\x12\n\nignore_eos\x18\x08 \x01(\x08\x12\x15\n\x08logprobs\x18\t \x01(\x05H\x06\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\n \x01(\x01H\x07\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x0b \x01(\x01H\x08\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x0c \x01(\x01H\t\x88\x01\x01\x12\x13\n\x0bjson_schema\x18\r \x01(\tB\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x08\n\x06_min_pB\x07\n\x05_seedB\x0b\n\t_logprobsB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penaltyB\x15\n\x13_repetition_penalty\"\x9c\x01\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12,\n\x08logprobs\x18\x03 \x03(\x0b\x32\x1a.shardline.v1.TokenLogprob\x12\x15\n\rfinish_reason\x18\x04 \x01(\t\x12\"\n\x05usage\x18\x05 \x01(\x0b\x32\x13.shardline.v1.Usage\"h\n\x0cTokenLogprob\x12\x10\n\x08token_id\x18\x01 \x01(\x05\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x0f\n\x07logprob\x18\x03 \x01(\x02\x12\'\n\x03top\x18\x04 \x03(\x0b\x32\x1a.shardline.v1.TokenLogprob\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x05\x12\x15\n\rcached_tokens\x18\x03 \x01(\x05\"\xad\x01\n\x11TranscribeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\"\n\x05\x61udio\x18\x02 \x01(\x0b\x32\x13.shardline.v1.Media\x12\x10\n\x08language\x18\x03 \x01(\t\x12\x17\n\x0ftarget_language\x18\x04 \x01(\t\x12(\n\x08sampling\x18\x05 \x01(\x0b\x32\x16.shardline.v1.Sampling\x12\x10\n\x08priority\x18\x06 \x01(\x03\"]\n\x12TranscribeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\"\n\x05usage\x18\x02 \x01(\x0b\x32\x13.shardline.v1.Usage\x12\x15\n\rfinish_reason\x18\x03 \x01(\t\"\x13\n\x11ListModelsRequest\"=\n\x12ListModelsResponse\x12\'\n\x06models\x18\x01 \x03(\x0b\x32\x17.shardline.v1.ModelInfo\"E\n\tModelInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\nmodalities\x18\x02 \x03(\t\x12\x16\n\x0e\x63ontext_tokens\x18\x03 \x01(\x05\x32\xcb\x02\n\tInference\x12I\n\x08Generate\x12\x1d.shardline.v1.GenerateRequest\x1a\x1e.shardline.v1.GenerateResponse\x12Q\n\x0eGenerateStream\x12\x1d.shardline.v1.GenerateRequest\x1a\x1e.shardline.v1.GenerateResponse0\x01\x12O\n\nTranscribe\x12\x1f.shardline.v1.TranscribeRequest\x1a .shardline.v1.TranscribeResponse\x12O\n\nListModels\x12\x1f.shardline.v1.ListModelsRequest\x1a .shardline.v1.ListModelsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,33 +32,33 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'shardline.protos.inference_
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_GENERATEREQUEST']._serialized_start=51
-  _globals['_GENERATEREQUEST']._serialized_end=217
-  _globals['_MESSAGE']._serialized_start=219
-  _globals['_MESSAGE']._serialized_end=277
-  _globals['_PART']._serialized_start=280
-  _globals['_PART']._serialized_end=427
-  _globals['_MEDIA']._serialized_start=429
-  _globals['_MEDIA']._serialized_end=477
-  _globals['_MEDIAOPTIONS']._serialized_start=480
-  _globals['_MEDIAOPTIONS']._serialized_end=646
-  _globals['_SAMPLING']._serialized_start=649
-  _globals['_SAMPLING']._serialized_end=1112
-  _globals['_GENERATERESPONSE']._serialized_start=1115
-  _globals['_GENERATERESPONSE']._serialized_end=1271
-  _globals['_TOKENLOGPROB']._serialized_start=1273
-  _globals['_TOKENLOGPROB']._serialized_end=1377
-  _globals['_USAGE']._serialized_start=1379
-  _globals['_USAGE']._serialized_end=1459
-  _globals['_TRANSCRIBEREQUEST']._serialized_start=1462
-  _globals['_TRANSCRIBEREQUEST']._serialized_end=1617
-  _globals['_TRANSCRIBERESPONSE']._serialized_start=1619
-  _globals['_TRANSCRIBERESPONSE']._serialized_end=1712
-  _globals['_LISTMODELSREQUEST']._serialized_start=1714
-  _globals['_LISTMODELSREQUEST']._serialized_end=1733
-  _globals['_LISTMODELSRESPONSE']._serialized_start=1735
-  _globals['_LISTMODELSRESPONSE']._serialized_end=1796
-  _globals['_MODELINFO']._serialized_start=1798
-  _globals['_MODELINFO']._serialized_end=1867
-  _globals['_INFERENCE']._serialized_start=1870
-  _globals['_INFERENCE']._serialized_end=2201
+  _globals['_GENERATEREQUEST']._serialized_end=235
+  _globals['_MESSAGE']._serialized_start=237
+  _globals['_MESSAGE']._serialized_end=295
+  _globals['_PART']._serialized_start=298
+  _globals['_PART']._serialized_end=445
+  _globals['_MEDIA']._serialized_start=447
+  _globals['_MEDIA']._serialized_end=495
+  _globals['_MEDIAOPTIONS']._serialized_start=498
+  _globals['_MEDIAOPTIONS']._serialized_end=664
+  _globals['_SAMPLING']._serialized_start=667
+  _globals['_SAMPLING']._serialized_end=1130
+  _globals['_GENERATERESPONSE']._serialized_start=1133
+  _globals['_GENERATERESPONSE']._serialized_end=1289
+  _globals['_TOKENLOGPROB']._serialized_start=1291
+  _globals['_TOKENLOGPROB']._serialized_end=1395
+  _globals['_USAGE']._serialized_start=1397
+  _globals['_USAGE']._serialized_end=1477
+  _globals['_TRANSCRIBEREQUEST']._serialized_start=1480
+  _globals['_TRANSCRIBEREQUEST']._serialized_end=1653
+  _globals['_TRANSCRIBERESPONSE']._serialized_start=1655
+  _globals['_TRANSCRIBERESPONSE']._serialized_end=1748
+  _globals['_LISTMODELSREQUEST']._serialized_start=1750
+  _globals['_LISTMODELSREQUEST']._serialized_end=1769
+  _globals['_LISTMODELSRESPONSE']._serialized_start=1771
+  _globals['_LISTMODELSRESPONSE']._serialized_end=1832
+  _globals['_MODELINFO']._serialized_start=1834
+  _globals['_MODELINFO']._serialized_end=1903
+  _globals['_INFERENCE']._serialized_start=1906
+  _globals['_INFERENCE']._serialized_end=2237
 # @@protoc_insertion_point(module_scope)

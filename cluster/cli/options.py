@@ -105,6 +105,7 @@ question_options = group(
     logprobs={"type": int, "metavar": "N", "help": "Print a line of JSON for each token, with the N likeliest."},
     json_schema={"metavar": "JSON", "help": "A JSON Schema that the answer must satisfy."},
     stop={"multiple": True, "help": "End the answer before this text."},
+    priority={"type": int, "help": "Among this key's requests, a lower number is served first. The default is 0."},
 )
 
 

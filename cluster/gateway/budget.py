@@ -6,11 +6,15 @@ from grpc import StatusCode
 
 from shardline.cluster.gateway.errors import Refusal
 
+RESERVE_DIVISOR = 8
+"""An API key leaves one byte free for every this many that its other requests hold, so that other keys have room."""
+
 
 class Budget:
     def __init__(self, most_bytes: int) -> None:
         self.most_bytes = self.free = most_bytes
         self.sharers: Counter[bytes] = Counter()
+        self.by_tenant: Counter[bytes] = Counter()
 
     def refusal(self) -> Refusal:
         return Refusal(
@@ -23,8 +27,8 @@ class Budget:
 class Hold:
     """Bytes that are given back at the end of a `with` block."""
 
-    def __init__(self, budget: Budget) -> None:
-        self.budget = budget
+    def __init__(self, budget: Budget, tenant: bytes = b"") -> None:
+        self.budget, self.tenant = budget, tenant
         self._own = 0
         self._shared: dict[bytes, int] = {}
 
@@ -44,15 +48,24 @@ class Hold:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.budget.free += self._own
+        self._give_back(self._own)
         for key, size in self._shared.items():
             self.budget.sharers[key] -= 1
             if not self.budget.sharers[key]:
                 del self.budget.sharers[key]
-                self.budget.free += size
+                self._give_back(size)
 
     def _take(self, size: int) -> None:
         # It must leave as much free as it holds, so that large requests never shut out small ones.
-        if self.budget.free - size < self._own + sum(self._shared.values()) + size:
+        held = self._own + sum(self._shared.values())
+        reserve = held + size
+        if self.tenant:
+            reserve += (self.budget.by_tenant[self.tenant] - held) // RESERVE_DIVISOR
+        if self.budget.free - size < reserve:
             raise self.budget.refusal()
         self.budget.free -= size
+        self.budget.by_tenant[self.tenant] += size
+
+    def _give_back(self, size: int) -> None:
+        self.budget.free += size
+        self.budget.by_tenant[self.tenant] -= size

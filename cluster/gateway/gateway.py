@@ -1,28 +1,48 @@
 """The one path that every request takes, whichever protocol it came by."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import aclosing, asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
 
 from shardline.cluster.config import ClusterConfig
+from shardline.cluster.fairness import Claim, FairSlots
 from shardline.cluster.gateway.admission import Admission
+from shardline.cluster.gateway.answer import Answer
 from shardline.cluster.gateway.budget import Budget, Hold
 from shardline.cluster.gateway.card import Card
 from shardline.cluster.gateway.directory import Directory, Served
 from shardline.cluster.gateway.errors import quoted
 from shardline.cluster.gateway.intake import Intake
-from shardline.cluster.gateway.text import TextStream
+from shardline.cluster.gateway.pacer import ROUND, Pacer
 from shardline.cluster.gateway.validation import check_messages, read_options, read_sampling, with_schema
 from shardline.cluster.media.cache import MediaCache
 from shardline.models.contract.prompt import Adapter, Item, Message
 from shardline.models.errors import InputError
 from shardline.protos import inference_pb2 as pb
-from shardline.workers.requests import Logprobs, Request, Sampling
+from shardline.workers.requests import Request, Sampling
 
 Deltas = AsyncGenerator[pb.GenerateResponse, None]
 
 CLIP_TOKENS = 1024
 """Far more than anyone says in one clip, but an end to a model that repeats itself."""
+TOKENIZERS = 4
+"""The most prompts that are rendered and tokenized at once."""
+SCHEMA_CHECKS = 2
+TOKEN_BYTES = 40
+"""What a prompt's token takes in a Python list."""
+
+
+@dataclass(frozen=True)
+class Admitted:
+    """What a request works with, from its admission to its end."""
+
+    served: Served
+    card: Card
+    adapter: Adapter | None
+    claim: Claim
+    hold: Hold
 
 
 class Gateway:
@@ -30,26 +50,27 @@ class Gateway:
         self.directory, self.media, self.config = directory, media, config
         self.budget = budget
         self._admission = Admission(directory, config.limits)
+        self._schema_checks = FairSlots(SCHEMA_CHECKS)
+        self._tokenizers = FairSlots(TOKENIZERS)
+        self._pacer = Pacer()
 
     async def generate(self, request: pb.GenerateRequest, tenant: bytes) -> Deltas:
         """Close the generator to cancel the request."""
-        with self._admission.admit(request.model, tenant) as served, Hold(self.budget) as hold:
-            adapter = served.spec.adapter(request.model)
-            card = await asyncio.shield(served.card)
+        async with self._admit(request.model, Claim(tenant, request.priority)) as admitted:
+            card, claim = admitted.card, admitted.claim
             check_messages(request.messages, card, self.config.limits)
             sampling = read_sampling(request.sampling, card, self.config.limits)
-            sampling = await with_schema(sampling, request.sampling, card)
-            intake = Intake(self.media, self.config, card, read_options(request.media_options, card), tenant, hold)
+            sampling = await with_schema(sampling, request.sampling, card, partial(self._schema_checks.slot, claim))
+            options = read_options(request.media_options, card)
+            intake = Intake(self.media, self.config, card, options, claim, admitted.hold)
             messages = await intake.messages(request.messages)
-            answer = _answer(served, adapter, card, messages, sampling, request.sampling.stop, tenant)
-            async with aclosing(answer) as deltas:
+            async with aclosing(self._answer(admitted, messages, sampling, request.sampling.stop)) as deltas:
                 async for delta in deltas:
                     yield delta
 
     async def transcribe(self, request: pb.TranscribeRequest, tenant: bytes) -> pb.TranscribeResponse:
-        with self._admission.admit(request.model, tenant) as served, Hold(self.budget) as hold:
-            adapter = served.spec.adapter(request.model)
-            card = await asyncio.shield(served.card)
+        async with self._admit(request.model, Claim(tenant, request.priority)) as admitted:
+            card = admitted.card
             card.prompter.check_counts(["audio"])
             languages = (_language(getattr(request, field), field) for field in ("language", "target_language"))
             instruction = card.prompter.transcription(*languages)
@@ -58,13 +79,10 @@ class Gateway:
             asked = pb.Sampling(temperature=0, max_tokens=CLIP_TOKENS)
             asked.MergeFrom(request.sampling)
             sampling = read_sampling(asked, card, self.config.limits)
-            intake = Intake(self.media, self.config, card, {}, tenant, hold)
+            intake = Intake(self.media, self.config, card, {}, admitted.claim, admitted.hold)
             clips = await intake.items(request.audio, "audio", "audio", in_clips=True)
             turns = [[Message("user", [instruction, clip])] for clip in clips]
-            tasks = [
-                asyncio.create_task(whole(_answer(served, adapter, card, each, sampling, asked.stop, tenant)))
-                for each in turns
-            ]
+            tasks = [asyncio.create_task(whole(self._answer(admitted, each, sampling, asked.stop))) for each in turns]
             try:
                 answers = await asyncio.gather(*tasks)
             finally:
@@ -88,6 +106,37 @@ class Gateway:
                     models.append(pb.ModelInfo(name=name, modalities=card.prompter.takes, context_tokens=context))
         return pb.ListModelsResponse(models=models)
 
+    @asynccontextmanager
+    async def _admit(self, model: str, claim: Claim) -> AsyncIterator[Admitted]:
+        self._pacer.check(claim.tenant)
+        with self._admission.admit(model, claim.tenant) as served, Hold(self.budget, claim.tenant) as hold:
+            adapter = served.spec.adapter(model)
+            yield Admitted(served, await asyncio.shield(served.card), adapter, claim, hold)
+
+    async def _answer(
+        self, admitted: Admitted, messages: list[Message], sampling: Sampling, stops: Sequence[str]
+    ) -> Deltas:
+        card, claim = admitted.card, admitted.claim
+        async with self._tokenizers.slot(claim):
+            prompt = await asyncio.to_thread(card.prompter.prompt, messages)
+        prompt.adapter = admitted.adapter
+        admitted.hold.add(len(prompt.token_ids) * TOKEN_BYTES)
+        request = Request(0, prompt, sampling, tenant=claim.tenant, priority=claim.priority)
+        answer = Answer(card, stops, len(prompt.token_ids))
+        entries_per_token = 1 if sampling.logprobs is None else 2 + sampling.logprobs
+        most_tokens = ROUND // entries_per_token
+        self._admission.spend(claim.tenant, len(prompt.token_ids))
+        async with aclosing(admitted.served.route.stream(request, _affinity(messages))) as stream:
+            async for arrived in stream:
+                self._admission.spend(claim.tenant, len(arrived))
+                for start in range(0, len(arrived), most_tokens):
+                    outputs = arrived[start : start + most_tokens]
+                    await self._pacer.turn(claim.tenant, len(outputs) * entries_per_token)
+                    delta = answer.delta(outputs)
+                    yield delta
+                    if delta.finish_reason:
+                        return
+
 
 async def whole(deltas: Deltas) -> pb.GenerateResponse:
     answer, texts = pb.GenerateResponse(), []
@@ -99,54 +148,10 @@ async def whole(deltas: Deltas) -> pb.GenerateResponse:
     return answer
 
 
-async def _answer(
-    served: Served,
-    adapter: Adapter | None,
-    card: Card,
-    messages: list[Message],
-    sampling: Sampling,
-    stops: Sequence[str],
-    tenant: bytes,
-) -> Deltas:
-    prompt = await asyncio.to_thread(card.prompter.prompt, messages)
-    prompt.adapter = adapter
-    text, count, cached = TextStream(card.decode, list(stops)), 0, None
-    request = Request(0, prompt, sampling, tenant=tenant)
-    async with aclosing(served.route.stream(request, _affinity(messages))) as stream:
-        async for outputs in stream:
-            delta = pb.GenerateResponse()
-            for _, token, logprobs, finish, cached_tokens in outputs:
-                if finish == "stuck":
-                    raise InputError(
-                        f"sampling.json_schema is too complex to follow, or allows nothing, after {count} tokens."
-                    )
-                count, cached = count + 1, cached_tokens if cached is None else cached
-                delta.token_ids.append(token)
-                delta.text += text.push(None if finish == "stop" else token, is_last=bool(finish))
-                if logprobs:
-                    delta.logprobs.append(_logprobs(card, token, logprobs))
-                if finish := "stop" if text.has_stopped else finish:
-                    delta.finish_reason = finish
-                    usage = pb.Usage(prompt_tokens=len(prompt.token_ids), completion_tokens=count, cached_tokens=cached)
-                    delta.usage.CopyFrom(usage)
-                    yield delta
-                    return
-            yield delta
-
-
 def _affinity(messages: list[Message]) -> int:
     """The same for every turn of a conversation, and for every question about one image."""
     opening = next((message for message in messages if message.role == "user"), messages[0])
     return hash(next((part.digest for part in opening.parts if isinstance(part, Item)), None) or tuple(opening.parts))
-
-
-def _logprobs(card: Card, token: int, logprobs: Logprobs) -> pb.TokenLogprob:
-    def entry(token_id: int, logprob: float) -> pb.TokenLogprob:
-        return pb.TokenLogprob(token_id=token_id, text=card.decode([token_id], False), logprob=logprob)
-
-    chosen = entry(token, logprobs.chosen)
-    chosen.top.extend(entry(*each) for each in logprobs.top)
-    return chosen
 
 
 def _language(code: str, field: str) -> str | None:

@@ -1,10 +1,12 @@
 """Fetches and decodes the media in a request's messages."""
 
 import asyncio
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 from shardline.cluster.config import ClusterConfig
+from shardline.cluster.fairness import Claim
 from shardline.cluster.gateway.budget import Hold
 from shardline.cluster.gateway.card import Card
 from shardline.cluster.media.cache import MediaCache, size_of
@@ -22,9 +24,9 @@ class Intake:
     """Reads the media of one request."""
 
     def __init__(
-        self, cache: MediaCache, config: ClusterConfig, card: Card, options: dict[str, Any], tenant: bytes, hold: Hold
+        self, cache: MediaCache, config: ClusterConfig, card: Card, options: dict[str, Any], claim: Claim, hold: Hold
     ) -> None:
-        self._cache, self._limits, self._card, self._options, self._tenant = cache, config.media, card, options, tenant
+        self._cache, self._limits, self._card, self._options, self._claim = cache, config.media, card, options, claim
         self._bytes_left = config.limits.request_bytes
         self._hold = hold
         self._rows = 0
@@ -45,22 +47,21 @@ class Intake:
         return [
             Message(
                 message.role,
-                [items.get((index, place)) or _text(message, place) for place in range(len(message.parts))],
+                [items.get((index, place)) or self._text(message, place) for place in range(len(message.parts))],
             )
             for index, message in enumerate(messages)
         ]
 
     async def items(self, media: pb.Media, modality: Modality, field: str, in_clips: bool = False) -> list[Item]:
         try:
-            with Hold(self._hold.budget) as download:
+            with Hold(self._hold.budget, self._hold.tenant) as download:
                 data = media.data
                 if media.HasField("url"):
                     data = await fetch(media.url, self._limits, self._bytes_left, download.add)
                     check_size(len(data), self._bytes_left)  # The request's other URLs were fetched meanwhile.
                     self._bytes_left -= len(data)
-                job = Job(
-                    str(self._card.folder), self._card.edition, modality, data, self._options, self._tenant, in_clips
-                )
+                folder, edition, (tenant, priority) = str(self._card.folder), self._card.edition, self._claim
+                job = Job(folder, edition, modality, data, self._options, tenant, in_clips, priority)
                 items = await self._cache.items(job)
         except InputError as error:
             raise InputError(f"{field}: {error}") from None
@@ -77,9 +78,9 @@ class Intake:
                 raise InputError(f"The media takes {self._rows} tokens or more; the context is {self._card.context}.")
         return item
 
-
-def _text(message: pb.Message, place: int) -> str:
-    # Many models begin an answer with the space that their template writes by itself. Sent back as it came, the answer
-    # would have two, which the model never saw and the prefix cache does not hold.
-    text = message.parts[place].text
-    return text.removeprefix(" ") if message.role == "assistant" and place == 0 else text
+    def _text(self, message: pb.Message, place: int) -> str:
+        text = message.parts[place].text
+        self._hold.add(sys.getsizeof(text))
+        # Many models begin an answer with the space that their template writes by itself. Sent back as it came, the
+        # answer would have two, which the model never saw and the prefix cache does not hold.
+        return text.removeprefix(" ") if message.role == "assistant" and place == 0 else text

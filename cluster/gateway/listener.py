@@ -10,12 +10,11 @@ from grpc_reflection.v1alpha import reflection
 from shardline.cluster.config import RequestLimits, ServerSettings
 from shardline.cluster.gateway.access import Access, server_credentials
 from shardline.cluster.gateway.budget import Budget
-from shardline.cluster.gateway.uploads import Uploads
+from shardline.cluster.gateway.interceptor import ADMIN, Interceptor
 from shardline.models.errors import SetupError
-from shardline.protos import admin_pb2, inference_pb2
+from shardline.protos import inference_pb2
 
 INFERENCE = inference_pb2.DESCRIPTOR.services_by_name["Inference"].full_name
-ADMIN = admin_pb2.DESCRIPTOR.services_by_name["Admin"].full_name
 LIVENESS = "liveness"
 """A health service that is SERVING for as long as the process answers."""
 WINDOW_BYTES = 4 * 2**20
@@ -25,9 +24,9 @@ class Listener:
     def __init__(self, settings: ServerSettings, limits: RequestLimits) -> None:
         self.access = Access(settings)
         self.budget = Budget(limits.held_bytes)
-        self._uploads = Uploads(self.budget, limits.request_bytes)
+        self._interceptor = Interceptor(self.access, self.budget, limits)
         self.server = grpc.aio.server(
-            interceptors=[self._uploads],
+            interceptors=[self._interceptor],
             options=[
                 ("grpc.max_receive_message_length", limits.request_bytes),
                 ("grpc.max_send_message_length", -1),
@@ -41,6 +40,8 @@ class Listener:
                 ("grpc.http2.max_ping_strikes", 0),
                 ("grpc.server.max_pending_requests", 2**16),  # By default a burst of over 1,000 calls is shed.
                 ("grpc.server.max_pending_requests_hard_limit", 2**17),
+                # By default a call that has waited for 30 s is dropped as CANCELLED, with no word to the server.
+                ("grpc.server_max_unrequested_time_in_server", 24 * 3600),
             ],
         )
         self.address = f"{bracketed(settings.host)}:{self._bind(settings)}"
@@ -54,7 +55,7 @@ class Listener:
 
     async def start(self, answering: set[str]) -> None:
         await self._announce(answering)
-        self._uploads.note_idle_memory()
+        self._interceptor.uploads.note_idle_memory()
         await self.server.start()
 
     def announce(self, answering: set[str]) -> None:

@@ -3,7 +3,8 @@
 import asyncio
 import math
 import secrets
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from google.protobuf.message import Message
 from shardline.cluster.config import RequestLimits
 from shardline.cluster.gateway.card import Card
 from shardline.cluster.gateway.errors import quoted
-from shardline.models.errors import InputError
+from shardline.models.errors import InputError, SetupError
 from shardline.protos import inference_pb2 as pb
 from shardline.workers import grammar
 from shardline.workers.requests import Sampling
@@ -40,6 +41,9 @@ COLDEST = 1e-5
 CHARACTERS_PER_TOKEN = 64
 """More than any text averages, so a longer one is refused without tokenizing it."""
 
+GENERATION_CONFIG_NAMES = {"max_tokens": "max_new_tokens"}
+FILTERS = ("top_k", "top_p", "min_p")
+
 _good_schemas: LRUCache[tuple[Path, str], bool] = LRUCache(256)
 
 
@@ -48,31 +52,71 @@ def read_sampling(sampling: pb.Sampling, card: Card, limits: RequestLimits) -> S
         raise InputError(f"sampling.stop has {len(sampling.stop)} strings; the limit is {limits.stop_strings}.")
     if any(not 0 < len(stop) <= limits.stop_string_length for stop in sampling.stop):
         raise InputError(f"Each string in sampling.stop must have 1 to {limits.stop_string_length} characters.")
-    values = {
-        "max_tokens": LARGEST,
-        "seed": secrets.randbits(63),
-        **card.defaults,
-        **_set(sampling, "sampling", SAMPLING),
-    }
+    asked = _set(sampling, "sampling", SAMPLING)
+    values = {"max_tokens": LARGEST, "seed": secrets.randbits(63), **_checkpoint_defaults(card, asked), **asked}
     if values["temperature"] < COLDEST or values.get("top_p") == 0:
         values["temperature"] = 0
-    return Sampling(**values, stop_tokens=frozenset() if sampling.ignore_eos else card.stop_tokens)
+    return Sampling(**values, stop_tokens=frozenset() if sampling.ignore_eos else _stop_tokens(card))
 
 
-async def with_schema(sampling: Sampling, asked: pb.Sampling, card: Card) -> Sampling:
-    """Add the request's schema, if it has one, once it has compiled here as it will on the replica."""
-    if not asked.json_schema:
+def _checkpoint_defaults(card: Card, asked: dict[str, Any]) -> dict[str, Any]:
+    """The checkpoint's values for the fields that a request needs and left unset, checked as a request's are."""
+    is_greedy = asked.get("temperature", card.defaults["temperature"]) == 0
+    values = {}
+    for name, value in card.defaults.items():
+        if name in asked or (is_greedy and name in FILTERS):
+            continue
+        is_number = type(value) in (int, float)
+        if is_number and _means_off(name, value):
+            continue
+        least, greatest = SAMPLING[name]
+        is_count = greatest == LARGEST
+        if not is_number or not least <= value <= greatest or (is_count and value != int(value)):
+            raise SetupError(
+                f"{GENERATION_CONFIG_NAMES.get(name, name)} in the model's generation_config.json must be "
+                f"{_allowed(least, greatest)}, not {value!a:.80}; mend the file, or set sampling.{name}."
+            )
+        values[name] = int(value) if is_count else value
+    return values
+
+
+def _means_off(name: str, value: float) -> bool:
+    """Whether a generation config's value asks for no limit or filter, as transformers or vLLM would take it."""
+    if name == "temperature":
+        return False
+    if name == "top_p":
+        return value == -1 or value >= 1  # 0 keeps the likeliest token alone.
+    return value in (-1, 0) or (name in ("top_k", "max_tokens") and value > LARGEST)
+
+
+def _stop_tokens(card: Card) -> frozenset[int]:
+    """Those that the model can produce. Some checkpoints write -1 for none."""
+    vocabulary = card.prompter.config.text_config.vocab_size
+    return frozenset(token for token in card.stop_tokens if type(token) is int and 0 <= token < vocabulary)
+
+
+async def with_schema(
+    sampling: Sampling,
+    asked: pb.Sampling,
+    card: Card,
+    slot: Callable[[], AbstractAsyncContextManager[None]] = nullcontext,
+) -> Sampling:
+    """Add the request's schema, if it has one, once it has compiled here, inside `slot`, as it will on the replica."""
+    if not (schema := asked.json_schema):
         return sampling
     if asked.stop or asked.ignore_eos:
         field = "stop" if asked.stop else "ignore_eos"
         raise InputError(
             f"sampling.{field} cannot be combined with sampling.json_schema, which decides where the answer ends."
         )
-    if not _good_schemas.get(key := (card.folder, asked.json_schema)):
-        arguments = asked.json_schema, card.prompter.tokenizer, sampling.stop_tokens
-        await asyncio.wrap_future(grammar.background.submit(grammar.check_schema, *arguments))
-        _good_schemas[key] = True
-    return replace(sampling, json_schema=asked.json_schema)
+    key = card.folder, schema
+    if not _good_schemas.get(key):
+        async with slot():
+            if key not in _good_schemas:  # A request that was ahead of this one may have had the same.
+                arguments = schema, card.prompter.tokenizer, sampling.stop_tokens
+                await asyncio.wrap_future(grammar.background.submit(grammar.check_schema, *arguments))
+                _good_schemas[key] = True
+    return replace(sampling, json_schema=schema)
 
 
 def read_options(options: pb.MediaOptions, card: Card) -> dict[str, Any]:
@@ -111,6 +155,9 @@ def _set(message: Message, prefix: str, ranges: dict[str, Any]) -> dict[str, Any
     for name, value in values.items():
         least, greatest = ranges[name]
         if not least <= value <= greatest:
-            allowed = f"at least {least}" if greatest == LARGEST else f"from {least} to {greatest}"
-            raise InputError(f"{prefix}.{name} must be {allowed}, not {value}.")
+            raise InputError(f"{prefix}.{name} must be {_allowed(least, greatest)}, not {value}.")
     return values
+
+
+def _allowed(least: float, greatest: float) -> str:
+    return f"at least {least}" if greatest == LARGEST else f"from {least} to {greatest}"

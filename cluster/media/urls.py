@@ -4,7 +4,7 @@ import asyncio
 import base64
 import binascii
 import string
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from urllib.parse import quote, unquote_to_bytes
 
 import aiohttp
@@ -15,12 +15,17 @@ from shardline.models.errors import InputError
 
 REDIRECTS = (301, 302, 303, 307, 308)
 FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+URL_CHARACTERS = 2**16
+"""The most in an http(s) URL. No web server takes one so long."""
+SLICE_CHARACTERS = 2**16
 
 
 async def fetch(url: str, limits: MediaLimits, most_bytes: int, on_chunk: Callable[[int], None]) -> bytes:
     """`on_chunk` hears the size of each part of a download, and may end it by raising."""
     if url[:5].lower() == "data:":
         return await asyncio.to_thread(embedded, url, most_bytes)
+    if len(url) > URL_CHARACTERS:
+        raise InputError(f"The URL is longer than the limit of {URL_CHARACTERS:,} characters.")
     try:
         async with asyncio.timeout(limits.url_seconds):
             return await download(parsed(url), limits, most_bytes, on_chunk)
@@ -42,7 +47,7 @@ def embedded(url: str, most_bytes: int) -> bytes:
         raise InputError("The data: URL has no comma before its content.")
     # At its longest a byte is 4/3 of a base64 digit, each escaped as three characters.
     check_size(len(payload) // 4 - 3, most_bytes)
-    data = unquote_to_bytes(payload)
+    data = b"".join(_unquoted(payload))
     if header.lower().endswith(";base64"):
         digits = data.translate(FROM_URL_SAFE, string.whitespace.encode())
         try:
@@ -51,6 +56,17 @@ def embedded(url: str, most_bytes: int) -> bytes:
             raise InputError("The data: URL's content is not valid base64.") from None
     check_size(len(data), most_bytes)
     return data
+
+
+def _unquoted(text: str) -> Iterator[bytes]:
+    """The bytes of percent-encoded text, a slice at a time, since each escape takes many times its length to undo."""
+    start = 0
+    while start < len(text):
+        end = start + SLICE_CHARACTERS
+        if (escape := text.rfind("%", end - 2, end)) >= 0:
+            end = escape
+        yield unquote_to_bytes(text[start:end])
+        start = end
 
 
 async def download(url: URL, limits: MediaLimits, most_bytes: int, on_chunk: Callable[[int], None]) -> bytes:

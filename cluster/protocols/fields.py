@@ -9,6 +9,7 @@ from shardline.models.errors import InputError
 from shardline.protos import inference_pb2 as pb
 
 Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
+Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 Neutral = dict[str, tuple[Any, ...]]
 
 
@@ -23,12 +24,13 @@ class Fields(BaseModel):
     """Fields that are not supported, each with the values at which it asks for nothing."""
 
     @classmethod
-    def read(cls, source: bytes | dict[str, Any], name: str = "The request") -> Self:
+    def read(cls, source: bytes | dict[str, Any], name: str = "The request", within: str = "") -> Self:
+        """An error is named by its place, which begins with `within`, or by `name` if it is about the whole."""
         try:
             return cls.model_validate_json(source) if isinstance(source, bytes) else cls.model_validate(source)
         except ValidationError as error:
             first = error.errors(include_input=False)[0]
-            place = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in first["loc"])
+            place = within + "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in first["loc"])
             reason = first["msg"].removeprefix("Value error, ")
             raise InputError(f"{place.removeprefix('.') or name}: {reason}.") from None
 
@@ -42,7 +44,7 @@ class Fields(BaseModel):
 
 
 class SamplingFields(Fields):
-    """Those that OpenAI and vLLM name as `Sampling` does."""
+    """Those that OpenAI and vLLM name as `Sampling` does, and the request's priority."""
 
     neutral: ClassVar[Neutral] = {
         "n": (1, "1"),
@@ -59,15 +61,16 @@ class SamplingFields(Fields):
     top_p: float | None = None
     top_k: Int32 | None = None
     min_p: float | None = None
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**63)] | None = None
+    seed: Int64 | None = None
     stop: Annotated[list[str], Field(fail_fast=True)] | str | None = None
     ignore_eos: bool | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
+    priority: Int64 | None = None
 
     def sampling(self, **overrides: Any) -> pb.Sampling:
-        values = {name: getattr(self, name) for name in SamplingFields.model_fields}
+        values = {name: getattr(self, name) for name in SamplingFields.model_fields if name != "priority"}
         if isinstance(self.stop, str):
             values["stop"] = [self.stop]
         if self.top_k == -1:  # vLLM's word for all tokens.

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardline.cluster.gateway.errors import quoted
+from shardline.cluster.gateway.parsing import count_json_values
 from shardline.cluster.protocols.fields import SamplingFields
 from shardline.models.errors import InputError
 from shardline.protos import inference_pb2 as pb
@@ -32,6 +33,7 @@ UINT32 = struct.Struct("<I")
 SLICE_BYTES = 2**20
 """Base64 is decoded this much at a time, because the decoder holds the GIL."""
 PARAMETER_BYTES = 2**20
+PARAMETER_FIELDS = 4096
 
 
 class Parameters(SamplingFields):
@@ -82,6 +84,7 @@ def read_inference(source: kserve.ModelInferRequest, most_images: int) -> Infere
     images = [pb.Part(image=pb.Media(data=b"".join(_decoded(image)))) for image in inputs.get("image", [])]
     request = pb.GenerateRequest(
         model=parameters.lora_name or source.model_name,
+        priority=parameters.priority,
         messages=[pb.Message(role="user", parts=[*images, pb.Part(text=text)])],
         sampling=parameters.sampling(json_schema=parameters.json_schema),
     )
@@ -122,14 +125,18 @@ def _strings(raw: bytes, name: str) -> Iterator[bytes]:
 
 
 def _parameters(source: kserve.ModelInferRequest, tensor: bytes | None) -> Parameters:
+    kinds = {name: each.WhichOneof("value") for name, each in source.parameters.items()}
+    own = {name: kind for name, kind in kinds.items() if kind and not name.startswith("triton_")}
+    values = {name: getattr(source.parameters[name], kind) for name, kind in own.items()}
     if tensor is None:
-        kinds = {name: each.WhichOneof("value") for name, each in source.parameters.items()}
-        own = {name: kind for name, kind in kinds.items() if kind and not name.startswith("triton_")}
-        values = {name: getattr(source.parameters[name], kind) for name, kind in own.items()}
         return Parameters.read(values, "parameters")
     if len(tensor) > PARAMETER_BYTES:
         raise InputError(f"sampling_parameters is longer than the limit of {PARAMETER_BYTES} bytes.")
-    return Parameters.read(tensor, "sampling_parameters")
+    count_json_values(tensor, PARAMETER_FIELDS)
+    parameters = Parameters.read(tensor, "sampling_parameters")
+    if parameters.priority is None:  # Triton's clients send it as a parameter of the request.
+        parameters.priority = Parameters.read({"priority": values.get("priority")}, "parameters").priority
+    return parameters
 
 
 def _decoded(text: bytes) -> Iterator[bytes]:

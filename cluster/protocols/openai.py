@@ -1,29 +1,25 @@
 """OpenAI's HTTP API."""
 
-import asyncio
 import json
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from functools import partial
-from typing import Any
 
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 from grpc import StatusCode
 
 from shardline.cluster.gateway.access import Access
 from shardline.cluster.gateway.budget import Hold
-from shardline.cluster.gateway.calls import REQUEST_ID, logged, new_request_id
+from shardline.cluster.gateway.calls import REQUEST_ID, Unread, logged
 from shardline.cluster.gateway.errors import Refusal, quoted
-from shardline.cluster.gateway.gateway import Gateway, whole
+from shardline.cluster.gateway.gateway import Deltas, Gateway
+from shardline.cluster.protocols.exchange import Exchange, Json
 from shardline.cluster.protocols.openai_requests import Speech, read_chat
 from shardline.cluster.protocols.readers import Readers
 from shardline.models.errors import InputError
 from shardline.protos import inference_pb2 as pb
-
-Json = dict[str, Any]
 
 HTTP_STATUS = {
     StatusCode.INVALID_ARGUMENT: 400,
@@ -40,36 +36,6 @@ HTTP_STATUS = {
 ERROR_TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 IMPOSSIBLE = -9999.0
 """OpenAI's log-probability in place of minus infinity, which JSON lacks."""
-
-
-class Exchange:
-    """One request and its response."""
-
-    def __init__(self, request: web.Request, hold: Hold) -> None:
-        self.request, self.hold, self.id, self.tenant = request, hold, new_request_id(), b""
-        self.events: web.StreamResponse | None = None
-
-    async def body(self) -> bytes:
-        chunks, size = [], 0
-        async for chunk in self.request.content.iter_any():
-            if (size := size + len(chunk)) > self.request.client_max_size:
-                raise web.HTTPRequestEntityTooLarge(self.request.client_max_size, size)
-            self.hold.add(len(chunk))
-            chunks.append(chunk)
-        return b"".join(chunks)
-
-    async def send(self, *events: Json | str) -> web.StreamResponse:
-        """The headers wait for the first event, so that a refusal until then has its own status."""
-        lines = (f"data: {each if isinstance(each, str) else json.dumps(each)}\n\n" for each in events)
-        try:
-            if self.events is None:
-                headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-                self.events = web.StreamResponse(headers=headers | {REQUEST_ID: self.id})
-                await self.events.prepare(self.request)
-            await self.events.write("".join(lines).encode())
-        except ConnectionError:
-            raise asyncio.CancelledError from None  # The client went away while this was being sent.
-        return self.events
 
 
 Endpoint = Callable[[Exchange], Awaitable[web.StreamResponse]]
@@ -93,23 +59,21 @@ class OpenAiApi:
 
     def _handler(self, path: str, endpoint: Endpoint) -> Handler:
         async def handle(request: web.Request) -> web.StreamResponse:
-            exchange = Exchange(request, Hold(self._gateway.budget))
+            exchange = Exchange(request, self._gateway.config.limits)
             try:
-                with logged(exchange.id, path), exchange.hold:
-                    exchange.tenant = self._access.tenant(request.headers.get("Authorization", ""))
-                    try:
+                with logged(exchange.id, path):
+                    tenant = self._access.tenant(request.headers.get("Authorization", ""))
+                    with exchange.handled(Hold(self._gateway.budget, tenant)):
                         response = await endpoint(exchange)
-                    except web.HTTPRequestEntityTooLarge:
-                        reason = f"The request is larger than the limit of {request.client_max_size} bytes."
-                        raise Refusal(StatusCode.OUT_OF_RANGE, reason) from None
-                    except (web.RequestPayloadError, HttpProcessingError, ConnectionError):
-                        raise InputError("The request's body is malformed or cut short.") from None
             except Refusal as refusal:
                 status = HTTP_STATUS.get(refusal.code, 500)
                 kind = ERROR_TYPES.get(status, "invalid_request_error")
                 error = {"message": str(refusal), "type": kind, "param": None, "code": refusal.code.name.lower()}
                 if exchange.events is not None:
-                    return await exchange.send({"error": error})
+                    if not isinstance(refusal, Unread):
+                        with suppress(Unread):
+                            await exchange.send({"error": error})
+                    return exchange.events
                 response = web.json_response({"error": error}, status=status)
             if not response.prepared:
                 response.headers[REQUEST_ID] = exchange.id
@@ -118,15 +82,15 @@ class OpenAiApi:
         return handle
 
     async def _chat(self, exchange: Exchange) -> web.StreamResponse:
-        request, streams, wants_usage = await self._readers.read(read_chat, await exchange.body())
+        most_fields = self._gateway.config.limits.request_fields
+        request, streams, wants_usage = await self._readers.read(
+            read_chat, await exchange.body(), exchange.hold, most_fields
+        )
         model = request.model or self._gateway.directory.find("").name
         head = {"id": f"chatcmpl-{exchange.id}", "created": int(time.time()), "model": model}
-        deltas = self._gateway.generate(request, exchange.tenant)
+        deltas = self._gateway.generate(request, exchange.hold.tenant)
         if not streams:
-            answer = await whole(deltas)
-            choice = _choice(answer, message={"role": "assistant", "content": answer.text, "refusal": None})
-            body = head | {"object": "chat.completion", "choices": [choice], "usage": _usage(answer.usage)}
-            return web.json_response(body)
+            return web.Response(text=await _completion(head, deltas), content_type="application/json")
         head["object"], role = "chat.completion.chunk", {"role": "assistant"}
         async with aclosing(deltas):
             async for delta in deltas:
@@ -137,24 +101,19 @@ class OpenAiApi:
         return await exchange.send(*usage, "[DONE]")
 
     async def _speech(self, exchange: Exchange, target_language: str) -> web.Response:
-        declared = min(exchange.request.content_length or 0, exchange.request.client_max_size)
-        exchange.hold.add(declared)
-        try:
-            form: Json = dict(await exchange.request.post())
-        except (ValueError, LookupError, AssertionError, RuntimeError):  # aiohttp raises each for some malformed form.
-            raise InputError("The request's body is not a valid multipart form.") from None
-        if not isinstance(file := form.pop("file", None), web.FileField):
-            raise InputError("Send the recording as the file named 'file' of a multipart form.")
-        exchange.hold.add(max(0, exchange.request.content.total_bytes - declared))
-        speech = Speech.read(form)
+        fields, files = await exchange.form()
+        if files.keys() != {"file"}:
+            raise InputError("Send the recording as the one file of a multipart form, named 'file'.")
+        speech = Speech.read(fields)
         request = pb.TranscribeRequest(
             model=speech.model,
-            audio=pb.Media(data=await asyncio.to_thread(file.file.read)),
+            audio=pb.Media(data=files.pop("file")),
             language=speech.language,
             target_language=target_language,
             sampling=speech.sampling(),
+            priority=speech.priority,
         )
-        answer = await self._gateway.transcribe(request, exchange.tenant)
+        answer = await self._gateway.transcribe(request, exchange.hold.tenant)
         if speech.response_format == "text":
             return web.Response(text=answer.text)
         read, written = answer.usage.prompt_tokens, answer.usage.completion_tokens
@@ -181,10 +140,33 @@ class OpenAiApi:
         return [{"id": model.name, **common, "max_model_len": model.context_tokens} for model in models]
 
 
+async def _completion(head: Json, deltas: Deltas) -> str:
+    """The JSON of a whole answer. Its log-probabilities are written as they come, since at once they take seconds."""
+    texts: list[str] = []
+    logprobs: list[str] = []
+    async with aclosing(deltas):
+        async for delta in deltas:
+            texts.append(delta.text)
+            logprobs += map(json.dumps, _logprobs(delta))
+    message = {"role": "assistant", "content": "".join(texts), "refusal": None}
+    choice = {"index": 0, "message": message, "finish_reason": delta.finish_reason, "logprobs": None}
+    if logprobs:
+        choice["logprobs"] = {"refusal": None, "content": []}
+    body = json.dumps(head | {"object": "chat.completion", "usage": _usage(delta.usage), "choices": [choice]})
+    if not logprobs:
+        return body
+    before, _, after = body.rpartition("[]")  # Nothing but brackets follows that list.
+    return f"{before}[{', '.join(logprobs)}]{after}"
+
+
 def _choice(answer: pb.GenerateResponse, **content: Json) -> Json:
-    tokens = [_token(each) | {"top_logprobs": [_token(other) for other in each.top]} for each in answer.logprobs]
+    tokens = _logprobs(answer)
     logprobs = {"content": tokens, "refusal": None} if tokens else None
     return {"index": 0, **content, "logprobs": logprobs, "finish_reason": answer.finish_reason or None}
+
+
+def _logprobs(answer: pb.GenerateResponse) -> list[Json]:
+    return [_token(each) | {"top_logprobs": [_token(other) for other in each.top]} for each in answer.logprobs]
 
 
 def _token(token: pb.TokenLogprob) -> Json:

@@ -47,6 +47,10 @@ class Part(Fields):
         return pb.Part(**by_modality)
 
 
+Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
+"""Objects that are read and translated one at a time, since thousands of models at once take kilobytes each."""
+
+
 def _as_parts(content: Any) -> Any:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
@@ -55,11 +59,14 @@ class Message(Fields):
     neutral: ClassVar[Neutral] = {"tool_calls": ([],), "annotations": ([],), "name": ("",)}
 
     role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[list[Part], Field(fail_fast=True), BeforeValidator(_as_parts)]
+    content: Annotated[Objects, BeforeValidator(_as_parts)]
 
     def translated(self, place: str) -> pb.Message:
-        parts = [part.translated(f"{place}.content[{index}]") for index, part in enumerate(self.content)]
-        return pb.Message(role="system" if self.role == "developer" else self.role, parts=parts)
+        message = pb.Message(role="system" if self.role == "developer" else self.role)
+        for index, part in enumerate(self.content):
+            part_place = f"{place}.content[{index}]"
+            message.parts.append(Part.read(part, within=part_place).translated(part_place))
+        return message
 
 
 class NamedSchema(Fields):
@@ -102,7 +109,7 @@ class Chat(SamplingFields):
     }
 
     model: str = ""
-    messages: Annotated[list[Message], Field(fail_fast=True)]
+    messages: Objects
     max_completion_tokens: Int32 | None = None
     logprobs: bool | None = None
     top_logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
@@ -119,7 +126,7 @@ def read_chat(body: bytes) -> tuple[pb.GenerateRequest, bool, bool]:
         raise InputError("top_logprobs needs logprobs to be true.")
     request = pb.GenerateRequest(
         model=chat.model,
-        messages=[message.translated(f"messages[{index}]") for index, message in enumerate(chat.messages)],
+        priority=chat.priority,
         sampling=chat.sampling(
             max_tokens=chat.max_completion_tokens,
             logprobs=(chat.top_logprobs or 0) if chat.logprobs else None,
@@ -127,6 +134,9 @@ def read_chat(body: bytes) -> tuple[pb.GenerateRequest, bool, bool]:
         ),
         media_options=chat.media_options.model_dump(exclude_none=True) if chat.media_options else None,
     )
+    for index, message in enumerate(chat.messages):
+        place = f"messages[{index}]"
+        request.messages.append(Message.read(message, within=place).translated(place))
     return request, bool(chat.stream), bool(chat.stream_options and chat.stream_options.include_usage)
 
 

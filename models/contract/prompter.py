@@ -58,7 +58,7 @@ class Prompter(ABC):
         self.config = config
         self.processor = self.load_processor(folder)
         self.tokenizer = self.processor.tokenizer
-        self.template = Template(self.tokenizer, self.chat_template())
+        self.template = Template(self.tokenizer, self.chat_template(), config.text_config.max_position_embeddings)
 
     def load_processor(self, folder: Path) -> Any:
         return transformers.AutoProcessor.from_pretrained(folder, config=self.config, trust_remote_code=False)

@@ -1,6 +1,7 @@
 """Chat templates and tokenizing, such that what a user types is always text and never a control token."""
 
 import json
+import math
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +10,7 @@ import jinja2
 from tokenizers import Tokenizer
 
 from shardline.models.contract.prompt import Item, Message
+from shardline.models.contract.windows import WINDOW, encode_in_windows
 from shardline.models.errors import InputError, SetupError
 
 # Unicode noncharacters, which are reserved for a program's internal use.
@@ -18,17 +20,21 @@ HTML = re.compile(
     r"</?(a|b|blockquote|body|caption|code|div|em|footer|h[1-6]|html|i|iframe|img|li|s|span|strong|sub|sup"
     r"|table|tbody|td|tfoot|th|thead|tr|u|ul)>"
 )
+SUSPECT_CHARACTERS = 8
+"""For each token of the context. Ordinary text that fits has fewer, so a longer one is measured before it is copied."""
 
 
 class Template:
     """Special tokens are matched before a tokenizer normalises its input. So a `BREAK` goes into users' text wherever
     one could begin, and a normaliser takes it out again: the match fails, and the text tokenizes as if untouched."""
 
-    def __init__(self, tokenizer: Any, source: str | None) -> None:
+    def __init__(self, tokenizer: Any, source: str | None, context: float = math.inf) -> None:
+        """A long text is refused as soon as it is known to have more tokens than `context`."""
         if not source:
             raise SetupError("The checkpoint has no chat template; add a chat_template.jinja to its folder.")
         self._tokenizer = tokenizer
         self._source = source
+        self._context = context
         spec = json.loads(tokenizer.backend_tokenizer.to_str())
         controls = [token for token in spec["added_tokens"] if _is_control(token, source)]
         for token in controls:
@@ -39,6 +45,9 @@ class Template:
         mend = {"type": "Replace", "pattern": {"String": BREAK}, "content": ""}
         spec["normalizer"] = {"type": "Sequence", "normalizers": [mend, *filter(None, [spec["normalizer"]])]}
         self._encoder = Tokenizer.from_str(json.dumps(spec | {"truncation": None, "padding": None}))
+        sample = self._encoder.encode("a")
+        own = [index for index, is_added in enumerate(sample.special_tokens_mask) if not is_added]
+        self._opening, self._closing = sample.ids[: own[0]], sample.ids[own[-1] + 1 :]
 
     def escape(self, text: str) -> str:
         text = text.translate(self._breaks)
@@ -47,6 +56,7 @@ class Template:
         return text
 
     def render(self, messages: Sequence[Message], **variables: Any) -> str:
+        self._check_length([part for message in messages for part in message.parts if isinstance(part, str)])
         conversation = [
             {"role": message.role, "content": [self._content(part) for part in message.parts]} for message in messages
         ]
@@ -62,9 +72,34 @@ class Template:
         """Tokenize rendered text. The tokenizer adds its own start token unless the template wrote one."""
         start = self._tokenizer.bos_token
         add_special_tokens &= not (start and text.startswith(start))
+        ids = self._encode_long(text) if len(text) > WINDOW else self._encode(text)
+        return [*self._opening, *ids, *self._closing] if add_special_tokens else ids
+
+    def _encode(self, text: str) -> list[int]:
         # Only the batch call releases the GIL.
-        ids: list[int] = self._encoder.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        ids: list[int] = self._encoder.encode_batch_fast([text], add_special_tokens=False)[0].ids
         return ids
+
+    def _encode_long(self, text: str) -> list[int]:
+        ids: list[int] = []
+        for run in encode_in_windows(self._encode, text):
+            ids += run
+            self._check_count(len(ids))
+        return ids
+
+    def _check_length(self, texts: list[str]) -> None:
+        if sum(map(len, texts)) <= max(WINDOW, SUSPECT_CHARACTERS * self._context):
+            return
+        count = 0
+        for text in texts:
+            for start in range(0, len(text), WINDOW):
+                # Less a few for the cut, which may split a word.
+                count += len(self._encode(self.escape(text[start : start + WINDOW]))) - (8 if start else 0)
+                self._check_count(count)
+
+    def _check_count(self, tokens: int) -> None:
+        if tokens > self._context:
+            raise InputError(f"The prompt is longer than the context of {self._context} tokens.")
 
     def _content(self, part: str | Item) -> dict[str, str]:
         return {"type": "text", "text": self.escape(part)} if isinstance(part, str) else {"type": part.modality}

@@ -3,37 +3,24 @@
 import asyncio
 import io
 import os
-from contextlib import AsyncExitStack, asynccontextmanager, closing
-from types import SimpleNamespace
+from contextlib import AsyncExitStack
 
-import aiohttp
-import grpc
 import numpy as np
 import pytest
 from aiohttp import web
 from grpc import StatusCode
 
-from shardline import AsyncClient, ShardlineError
-from shardline.cluster.config import ClusterConfig, ModelSpec, RequestLimits, ServerSettings
-from shardline.cluster.control.messages import Routing
-from shardline.cluster.gateway.access import Access
+from shardline import ShardlineError
+from shardline.cluster.config import ClusterConfig, RequestLimits
 from shardline.cluster.gateway.budget import Budget, Hold
-from shardline.cluster.gateway.directory import Directory
 from shardline.cluster.gateway.errors import Refusal
-from shardline.cluster.gateway.gateway import Gateway
-from shardline.cluster.gateway.listener import Listener
-from shardline.cluster.gateway.services import InferenceService
-from shardline.cluster.media.cache import MediaCache
 from shardline.cluster.media.limits import MediaLimits
 from shardline.cluster.media.worker import process
-from shardline.cluster.protocols.http import HttpListener
-from shardline.cluster.protocols.kserve import SERVICE, KServeService
-from shardline.cluster.protocols.openai import OpenAiApi
-from shardline.cluster.protocols.readers import Readers
+from shardline.cluster.protocols.kserve import SERVICE
 from shardline.protos import inference_pb2 as pb
-from shardline.protos import inference_pb2_grpc
 from shardline.protos import kserve_pb2 as kserve
 from tests.support.conversations import picture
+from tests.support.front import front_of
 from tests.support.media_files import data_url, image_file
 from tests.support.stand_in import StandIn
 
@@ -43,31 +30,9 @@ LARGE = PNG + bytes(600_000)
 """Two fit, and a third would leave less room than it takes."""
 
 
-@asynccontextmanager
-async def gateway(folder, hosts=(), decode=process):
-    config, settings = ClusterConfig(limits=LIMITS, media=MediaLimits(url_hosts=hosts)), ServerSettings(port=0)
-    directory, replica = Directory(), await StandIn(step_seconds=0.02).start()
-    directory.update({"m": Routing(ModelSpec(model=str(folder), name="m"), {"only": replica.endpoint})})
-    listener, http, access = Listener(settings, LIMITS), HttpListener(settings, 0, LIMITS), Access(settings)
-    pool = SimpleNamespace(run=lambda job: asyncio.to_thread(decode, job, config))
-    core = Gateway(directory, MediaCache(pool, 2**30), config, listener.budget)
-    inference_pb2_grpc.add_InferenceServicer_to_server(InferenceService(core, access), listener.server)
-    KServeService(core, access, lambda: True).add_to(listener.server)
-    async with AsyncExitStack() as stack:
-        await http.start(lambda: True, None, OpenAiApi(core, access, stack.enter_context(closing(Readers()))).routes())
-        await listener.start(set())
-        stack.push_async_callback(listener.server.stop, 0)
-        stack.push_async_callback(http.stop)
-        yield SimpleNamespace(
-            address=listener.address,
-            budget=listener.budget,
-            client=await stack.enter_async_context(AsyncClient(listener.address)),
-            channel=await stack.enter_async_context(grpc.aio.insecure_channel(listener.address)),
-            session=await stack.enter_async_context(aiohttp.ClientSession(http.url)),
-        )
-        async with asyncio.timeout(20):
-            while listener.budget.free != LIMITS.held_bytes:
-                await asyncio.sleep(0.01)
+def gateway(folder, hosts=(), decode=process):
+    config = ClusterConfig(limits=LIMITS, media=MediaLimits(url_hosts=hosts))
+    return front_of(folder, StandIn(step_seconds=0.02), config, decode=decode)
 
 
 async def running(stack, client, image):
@@ -178,3 +143,16 @@ def test_a_hold_leaves_as_much_free_as_it_has():
         second.add(25)
         assert budget.free == 25
     assert budget.free == 100
+
+
+def test_a_key_that_fills_the_budget_leaves_room_for_another():
+    budget, holds = Budget(900), []
+    while True:
+        holds.append(Hold(budget, b"flood"))
+        try:
+            holds[-1].add(1)
+        except Refusal:
+            break
+    assert budget.free == 100
+    with Hold(budget, b"guest") as guest:
+        guest.add(50)

@@ -12,6 +12,7 @@ import aiohttp
 import pytest
 
 from shardline.cluster.config import RequestLimits, ServerSettings
+from shardline.cluster.gateway.budget import Budget, Hold
 from shardline.cluster.gateway.errors import Refusal
 from shardline.cluster.protocols.http import HttpListener
 from shardline.cluster.protocols.openai_requests import read_chat
@@ -52,11 +53,11 @@ def test_a_large_body_is_read_off_the_event_loop_even_after_a_reader_dies():
     async def scenario():
         began = time.process_time()
         expected, inline = read_chat(body), time.process_time() - began
-        with closing(Readers()) as readers:
+        with closing(Readers()) as readers, Hold(Budget(2**30)) as hold:
             with pytest.raises(Refusal, match="died"):
-                await readers.read(Fatal(), body)
+                await readers.read(Fatal(), body, hold, 2**17)
             began = time.process_time()
-            answer = await readers.read(read_chat, body)
+            answer = await readers.read(read_chat, body, hold, 2**17)
             assert time.process_time() - began < inline / 3
             assert answer == expected
 

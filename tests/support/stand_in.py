@@ -5,15 +5,21 @@ import asyncio
 from shardline.cluster import streams
 from shardline.cluster.control.messages import Cancel, Endpoint, Missing, Taken
 from shardline.workers.collectives.wire import SECRET_BYTES, Address, pack
-from shardline.workers.requests import Output
+from shardline.workers.requests import Logprobs, Output
 from shardline.workers.settings import Limits
+from tests.support.tokenizing import VOCAB
 
 LIMITS = Limits(context=2048, batch=1024, step_tokens=1024, step_patches=1, blocks=9999, media_rows=1)
 
 
 class StandIn:
-    def __init__(self, step_seconds=0.002, poison=None):
-        """A request whose prompt holds the token `poison` ends every connection, as a crash would."""
+    def __init__(self, step_seconds=0.002, poison=None, step_tokens=1):
+        """A request whose prompt holds the token `poison` ends every connection, as a crash would.
+
+        Each request gets `step_tokens` in a step. While `reading` is clear, no message is read, as if it were frozen.
+        """
+        self.step_tokens, self.reading = step_tokens, asyncio.Event()
+        self.reading.set()
         self.step_seconds, self.poison, self.taken, self.crashes = step_seconds, poison, [], 0
 
     async def start(self):
@@ -26,7 +32,7 @@ class StandIn:
         running = {}
         stepping = asyncio.create_task(self._step(running, writer))
         try:
-            while True:
+            while await self.reading.wait():
                 for message in await streams.receive(reader):
                     if isinstance(message, Cancel):
                         running.pop(message.request_id, None)
@@ -47,10 +53,14 @@ class StandIn:
                 return writer.close()
             outputs = []
             for request in list(running.values()):
-                request.answer.append(len(request.answer))
-                finish = "length" if len(request.answer) == request.sampling.max_tokens else None
-                outputs.append(Output(request.id, request.answer[-1], None, finish, 0))
-                if finish:
-                    del running[request.id]
+                count = request.sampling.logprobs
+                logprobs = None if count is None else Logprobs(-1.0, [(token, -2.0) for token in range(count)])
+                for _ in range(self.step_tokens):
+                    request.answer.append(len(request.answer) % VOCAB)
+                    finish = "length" if len(request.answer) == request.sampling.max_tokens else None
+                    outputs.append(Output(request.id, request.answer[-1], logprobs, finish, 0))
+                    if finish:
+                        del running[request.id]
+                        break
             if outputs:
                 writer.write(pack(outputs))

@@ -1,0 +1,56 @@
+"""A long text is tokenized a window at a time, to the same tokens as all at once."""
+
+import random
+from pathlib import Path
+
+import pytest
+import transformers
+from tokenizers.models import Unigram
+
+from shardline.models.contract.template import Template
+from shardline.models.contract.windows import WINDOW, encode_in_windows
+from tests.support.tokenizing import byte_tokenizer, piece_tokenizer, wrap
+
+LENGTH = 2 * WINDOW + 999
+
+
+def mixed():
+    chance = random.Random(0)
+    words = ["the", " cat", "\n", "\n\n", "  ", "12345", "é", "漢字", "\N{GRINNING FACE}", "<", "=" * 50, "a" * 300]
+    return "".join(chance.choices(words, k=WINDOW))[:LENGTH]
+
+
+TEXTS = {
+    "prose": ((Path(__file__).parents[2] / "README.md").read_text() * 99)[:LENGTH],
+    "mixed": mixed(),
+    "spaces": "a" + " " * LENGTH + "b",
+    "one letter": "e" * LENGTH,
+    "digits": "x" + "1234567" * (LENGTH // 7),
+}
+
+
+@pytest.fixture(scope="module", params=["pieces", "bytes", pytest.param("SmolVLM", marks=pytest.mark.weights)])
+def tokenizer(request):
+    if request.param == "SmolVLM":
+        return transformers.AutoTokenizer.from_pretrained(request.getfixturevalue("smolvlm"))
+    core = {"pieces": piece_tokenizer, "bytes": byte_tokenizer}[request.param](["<pad>", "<s>", "</s>"])
+    return wrap(core, "<s>", "</s>", "<pad>")
+
+
+@pytest.mark.parametrize("name", TEXTS)
+def test_windows_give_the_tokens_of_the_whole(tokenizer, name):
+    template, text, lengths = Template(tokenizer, "{{ messages }}"), TEXTS[name], []
+    encode = template._encode
+    template._encode = lambda window: lengths.append(len(window)) or encode(window)
+    ids, expected = template.encode(template.escape(text)), tokenizer.encode(text)
+    if name == "one letter" and isinstance(tokenizer.backend_tokenizer.model, Unigram):
+        ids, expected = sorted(ids), sorted(expected)  # The odd letter among the pairs scores the same anywhere.
+    assert ids == expected
+    assert max(lengths) < 1.1 * WINDOW
+
+
+def test_a_window_grows_where_no_seam_is_found():
+    def by_length(text):
+        return [len(text)] * 100
+
+    assert [token for run in encode_in_windows(by_length, "a" * LENGTH) for token in run] == [LENGTH] * 100
