@@ -28,7 +28,7 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 chaos: $(INSTALLED)
-	CHAOS_REQUESTS=2000 CHAOS_FAULTS=20 $(BIN)/pytest -s --timeout 3600 tests/cluster/test_chaos.py
+	CHAOS_REQUESTS=2000 CHAOS_FAULTS=20 CHAOS_DTYPES='auto float32' $(BIN)/pytest -s --timeout 3600 tests/cluster/test_chaos.py
 
 # Installs nothing, since a GPU machine may be offline: it uses what `make install` made, or else $(PYTHON).
 gpu-check:

@@ -1,39 +1,46 @@
 """A whole cluster inside a Python program."""
 
-import asyncio
 import atexit
+import json
 import os
-import threading
+import subprocess
+import sys
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from functools import partial
 from typing import Any, Self
 
 from shardline.cluster.client import Client
 from shardline.cluster.composing import Conversation, Files
-from shardline.cluster.config import ClusterConfig, ModelSpec, ServerSettings
-from shardline.cluster.server import Server
-from shardline.models.loading.hub import locate
+from shardline.cluster.config import ModelSpec
+from shardline.models.errors import SetupError
 from shardline.protos import inference_pb2 as pb
 
 
 class Cluster:
     """Starts Ray, the ranks and a gateway on a free loopback port, and returns when the model answers.
 
+    All run in processes of their own, so the caller's is left as it was, and may use a Ray or a torch of its own.
     `settings` are the keys that a model has in the config file, such as `tp`, `replicas` and `dtype`.
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         spec = ModelSpec(model=os.fspath(model), **settings).anchored()
-        locate(spec.model, weights=not spec.random_weights)  # Here, where Ctrl-C can interrupt a download.
-        self._stopping: Future[None] = Future()
-        started: Future[str] = Future()
-        self._thread = threading.Thread(target=lambda: asyncio.run(self._serve(spec, started)), daemon=True)
-        self._thread.start()
+        server = subprocess.Popen(
+            [sys.executable, "-m", "shardline.cluster.embedded_server"],
+            env={"GRPC_VERBOSITY": "NONE", **os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            process_group=0,  # Ctrl-C is the caller's to handle.
+        )
+        self._stop = partial(_stop, server)
         atexit.register(self._stop)
         try:
-            self.address = started.result()
+            self.address = _address_of(server, spec)
         except BaseException:
-            self._stop()
+            self._close_server()
             raise
         self.client = Client(self.address)
 
@@ -67,7 +74,7 @@ class Cluster:
 
     def close(self) -> None:
         self.client.close()
-        self._stop()
+        self._close_server()
 
     def __enter__(self) -> Self:
         return self
@@ -75,23 +82,23 @@ class Cluster:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _stop(self) -> None:
+    def _close_server(self) -> None:
         atexit.unregister(self._stop)
-        if not self._stopping.done():
-            self._stopping.set_result(None)
-        self._thread.join()
+        self._stop()
 
-    async def _serve(self, spec: ModelSpec, started: "Future[str]") -> None:
-        serving = asyncio.current_task()
-        assert serving
-        asyncio.wrap_future(self._stopping).add_done_callback(lambda _: serving.cancel())
-        try:
-            server = Server(ClusterConfig(models=(spec,)), ServerSettings(port=0, drain_seconds=0))
-            async with server.running():
-                await server.until_ready()
-                started.set_result(server.address)
-                await asyncio.Event().wait()
-        except asyncio.CancelledError:
-            pass
-        except Exception as error:
-            started.set_exception(error)
+
+def _address_of(server: "subprocess.Popen[str]", spec: ModelSpec) -> str:
+    """Tell a new server its model, and wait for its address."""
+    assert server.stdin
+    assert server.stdout
+    print(json.dumps(asdict(spec)), file=server.stdin, flush=True)
+    reply: dict[str, str] = json.loads(server.stdout.readline() or "{}")
+    if "address" not in reply:
+        raise SetupError(reply.get("error", "The cluster's process ended as it started; its error is above."))
+    return reply["address"]
+
+
+def _stop(server: "subprocess.Popen[str]") -> None:
+    if server.returncode is None:
+        server.terminate()
+        server.communicate()

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from shardline.models.contract.model import Model
 from shardline.models.errors import SetupError
 from shardline.models.loading.shapes import outline
-from shardline.models.registry import identify
 from shardline.workers.settings import EngineSettings
 
 WORKING_BYTES = 3 * 2**30
@@ -28,7 +27,7 @@ class Shape(NamedTuple):
 
 
 def workable_shapes(folder: Path, gpus: int, gpu_bytes: float) -> Iterator[Shape]:
-    identify(folder)
+    outline(folder, 1, 1)  # A model that cannot be read is an error, whereas a shape that it cannot take is not.
     usable = gpu_bytes * EngineSettings.gpu_memory_share - WORKING_BYTES
     for tp in range(1, min(gpus, GPUS_PER_NODE) + 1):
         for pp in range(1, min(gpus // tp, 8) + 1):

@@ -60,5 +60,5 @@ class Engine:
         """Return the tokenizer. Only schemas need it, so it is loaded when their threads first ask."""
         with self._tokenizer_lock:
             if self._tokenizer is None:
-                self._tokenizer = load_prompter(self.shard.folder).tokenizer
+                self._tokenizer = load_prompter(self.shard.locate(weights=False)).tokenizer
             return self._tokenizer

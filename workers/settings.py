@@ -18,6 +18,8 @@ class EngineSettings:
 
     model: str
     """A folder or a Hugging Face id."""
+    version: str = ""
+    """The commit or the fingerprint that the model had when it was declared. Empty means whichever is there."""
     tp: int = 1
     pp: int = 1
     dtype: DType = "auto"

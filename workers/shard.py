@@ -1,15 +1,16 @@
 """One rank of a replica: its collectives, its slice of the model, and its runner."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 
 from shardline.models import kernels
 from shardline.models.contract.blocks import BLOCK_SIZE
 from shardline.models.contract.model import Placement
-from shardline.models.loading.hub import locate
 from shardline.models.loading.loader import load_model
 from shardline.models.loading.precision import precision_for
+from shardline.models.loading.versions import locate_version, unchanged
 from shardline.models.parallel.group import Group
 from shardline.models.registry import identify
 from shardline.workers.collectives.distributed import can_be_captured
@@ -49,13 +50,15 @@ class Shard:
         elif settings.dtype in ("auto", "float32"):
             self._compile_for_cpu()
 
-        progress.enter("downloading")
-        self.folder = locate(settings.model, weights=not settings.random_weights, on_progress=progress.tick)
+        # The options are checked on the small files, so that a mistake does not cost a download of the weights.
+        self.folder = self.locate(weights=False)
         family, config = identify(self.folder)
-        self.precision = precision = precision_for(
-            self.folder, family, config, device, settings.dtype, settings.quantize
-        )
-        like = torch.empty(0, dtype=precision.dtype, device=device)
+        precision = precision_for(self.folder, family, config, device, settings.dtype, settings.quantize)
+        self.precision, like = precision, torch.empty(0, dtype=precision.dtype, device=device)
+        team.wait_for_all()
+
+        progress.enter("finding the weights")
+        self.locate(weights=not settings.random_weights)
         team.wait_for_all()
 
         progress.enter("connecting")
@@ -65,7 +68,9 @@ class Shard:
         progress.enter("loading weights")
         tower_group = group if settings.encoder_parallel == "tensor" else Group()
         placement = Placement(group, tower_group, team.rank // settings.tp, settings.pp)
-        self.model = load_model(self.folder, placement, device, precision, settings.random_weights, progress.tick)
+        with unchanged(self.folder):
+            self.model = load_model(self.folder, placement, device, precision, settings.random_weights, progress.tick)
+            self.locate(weights=not settings.random_weights)  # They may have changed while the ranks connected.
         team.wait_for_all()
 
         limits = choose_limits(settings, self.model, like)
@@ -82,6 +87,10 @@ class Shard:
             progress.enter("capturing graphs")
             capture_graphs(self.runner, cache, self.limits, self.fallbacks, progress)
         progress.enter("ready")
+
+    def locate(self, weights: bool) -> Path:
+        """Return the folder of the model's declared version, or raise SetupError if its files have changed."""
+        return locate_version(self.settings.model, self.settings.version, weights, self.progress.note_download)
 
     def follow(self) -> Iterator[None]:
         """Run rank 0's plans for ever, yielding before each."""
@@ -108,6 +117,8 @@ class Shard:
         if settings.tp > 1:
             facts.append(f"collectives over {self.model.placement.group.transport}")
         facts += [f"context {limits.context:,} tokens", f"KV cache {(limits.blocks - 1) * BLOCK_SIZE:,} tokens"]
+        if settings.version:
+            facts.append(f"version {settings.version}")
         return "; ".join(facts)
 
     def _compile_for_cpu(self) -> None:

@@ -75,4 +75,4 @@ async def _serve(config: ClusterConfig, settings: ServerSettings) -> None:
         if server.http_url:
             log.info("HTTP is on %s", server.http_url)
         log.info("Serving on %s", server.address)
-        await asyncio.Event().wait()
+        await server.serve_forever()

@@ -8,16 +8,26 @@ from shardline.workers.collectives.wire import Address
 from shardline.workers.settings import Limits
 from shardline.workers.startup.progress import Phase
 
+DOWNLOAD_LOGGER = "shardline.cluster.control.downloads"
+
 
 class Endpoint(NamedTuple):
     """Where a gateway reaches a ready replica."""
 
     address: Address
     limits: Limits
+    version: str = ""
     summary: str = ""
     """What it runs on, and with which fast paths."""
     fallbacks: tuple[str, ...] = ()
     """A sentence for each fast path that failed its check as the replica started."""
+
+
+class Serving(NamedTuple):
+    """One version of one model, which a request stays with from its first token to its last."""
+
+    deployment: str
+    version: str
 
 
 @dataclass
@@ -31,6 +41,26 @@ class Routing:
     start_error: str = ""
     """Set while no replica is ready and the last to try has failed to start. Its first line is the cause,
     and the rest, which only operators may see, is what the rank printed."""
+    deployment: str = ""
+    """Tells the model from an earlier or later one of the same name."""
+    version: str = ""
+    """The version that new requests get. It becomes the declared one when a replica of that is ready."""
+    is_starting: bool = False
+    """Whether some replica is on its way, and none has failed to start."""
+
+    @property
+    def serving(self) -> Serving:
+        return Serving(self.deployment, self.version)
+
+
+class Entry(NamedTuple):
+    """A line of the controller's log."""
+
+    number: int
+    logger: str
+    level: int
+    text: str
+    is_failed_start: bool
 
 
 class Cancel(NamedTuple):
@@ -68,6 +98,7 @@ class Heartbeat(NamedTuple):
     phase: Phase
     ticks: int
     """Rises whenever the rank's start makes progress."""
+    downloaded: tuple[int, int]
 
 
 class Place(NamedTuple):

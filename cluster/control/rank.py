@@ -5,7 +5,6 @@ import logging
 import os
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -50,7 +49,8 @@ class Rank:
         self._failed = threading.Event()
         self._failure = RuntimeError()
         self._load: Callable[[], Load] = Load
-        self._progressed = time.monotonic()
+        self._beats_in_step = 0
+        """Counted in heartbeats, because a clock would go on while the host is paused."""
 
     def place(self) -> Place:
         node = ray.get_runtime_context().get_node_id()
@@ -76,9 +76,10 @@ class Rank:
         if self._failed.wait(HEARTBEAT_SECONDS):
             raise self._failure
         load = self._load()
-        if load.running and self._device != "cpu" and time.monotonic() - self._progressed > GPU_STEP_SECONDS:
+        self._beats_in_step = self._beats_in_step + 1 if load.running else 0
+        if self._device != "cpu" and self._beats_in_step * HEARTBEAT_SECONDS > GPU_STEP_SECONDS:
             raise SetupError(f"A step has not ended after {GPU_STEP_SECONDS:.0f} s.")
-        return Heartbeat(load, self._progress.phase, self._progress.ticks)
+        return Heartbeat(load, self._progress.phase, self._progress.ticks, self._progress.downloaded)
 
     def print_stack(self) -> None:
         """Add to this rank's output where its start is waiting."""
@@ -124,10 +125,10 @@ class Rank:
             port = Port(Engine(shard), self._host)
             steps, self._load = port.steps(), lambda: port.load
             self._started.set_result(
-                Endpoint(port.address, shard.limits, shard.describe(), shard.fallbacks.sentences())
+                Endpoint(port.address, shard.limits, settings.version, shard.describe(), shard.fallbacks.sentences())
             )
         for _ in steps:
-            self._progressed = time.monotonic()
+            self._beats_in_step = 0
             if self._threads != torch.get_num_threads():
                 torch.set_num_threads(self._threads)
 

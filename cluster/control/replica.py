@@ -2,8 +2,8 @@
 
 import asyncio
 import contextlib
+import logging
 import textwrap
-import time
 import uuid
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -14,18 +14,22 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from shardline.cluster.config import ModelSpec
-from shardline.cluster.control.messages import Endpoint, Heartbeat, Load, Place
+from shardline.cluster.control.messages import DOWNLOAD_LOGGER, Endpoint, Heartbeat, Load, Place
 from shardline.cluster.control.placement import Demand
 from shardline.cluster.control.rank import RankActor, end_processes
 from shardline.cluster.control.rank_output import read_output
+from shardline.cluster.waiting import within
 from shardline.models.errors import SetupError
 
 T = TypeVar("T")
+
+log, download_log = logging.getLogger(__name__), logging.getLogger(DOWNLOAD_LOGGER)
 
 PREFIX = "shardline-"
 FROZEN_SECONDS = 10.0
 """A heartbeat is answered beside the step, however long that takes, so only a stopped or unreachable rank misses it."""
 PLACING_SECONDS = 1.0
+LOOKS_PER_SECOND, DOWNLOAD_REPORT_SECONDS = 4, 5
 # Ranks see all their node's GPUs, as NCCL needs. Unbuffered, C's output (NCCL's) reaches its file before a crash.
 GPU_RANK_ENVIRONMENT = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1", "PYTHONUNBUFFERED": "1"}}
 END_PROCESSES: Any = ray.remote(num_cpus=0, max_retries=0)(end_processes)
@@ -52,7 +56,8 @@ class Replica:
     spec: ModelSpec
     demand: Demand
     id: str = field(default_factory=lambda: PREFIX + uuid.uuid4().hex[:8])
-    state: Literal["placing", "starting", "ready", "stopping"] = "placing"
+    state: Literal["placing", "starting", "ready", "draining", "stopping"] = "placing"
+    """A draining replica runs a version that takes no new requests, until its streams have ended."""
     waiting_for: str = ""
     actor_names: list[str] = field(default_factory=list)
     places: list[Place] = field(default_factory=list)
@@ -95,8 +100,8 @@ class Replica:
             for index in range(self.spec.ranks)
         }
         try:
-            async with asyncio.timeout(self.spec.start_stall_seconds):
-                places = await _each_rank(actor.place.remote() for actor in actors.values())
+            launches = _each_rank(actor.place.remote() for actor in actors.values())
+            places = await within(self.spec.start_stall_seconds, launches)
         except TimeoutError:
             raise SetupError(f"Ray did not launch the ranks within {self.spec.start_stall_seconds} s.") from None
         # By node and GPU, so that a stage's ranks are neighbours.
@@ -139,12 +144,23 @@ class Replica:
         return await _unless(start(), self.watch(threads), self._watch_progress())
 
     async def _watch_progress(self) -> None:
-        """Raise StartStalled once no rank has moved for too long. One rank may wait long for another's download."""
-        ticks, moved_at = 0, time.monotonic()
-        while time.monotonic() - moved_at < self.spec.start_stall_seconds:
-            await asyncio.sleep(PLACING_SECONDS)
-            if (latest := sum(heartbeat.ticks for heartbeat in self.heartbeats.values())) != ticks:
-                ticks, moved_at = latest, time.monotonic()
+        """Log the start's phases, and raise StartStalled once no rank has moved for too long.
+
+        One rank may wait long for another's download. Time is counted in looks, which a paused host does not take.
+        """
+        ticks, phases, downloaded, looks, looks_at_rest = 0, "", (0, 0), 0, 0
+        while looks_at_rest < self.spec.start_stall_seconds * LOOKS_PER_SECOND:
+            await asyncio.sleep(1 / LOOKS_PER_SECOND)
+            heartbeats, looks = self.heartbeats.values(), looks + 1
+            latest = sum(heartbeat.ticks for heartbeat in heartbeats)
+            ticks, looks_at_rest = latest, looks_at_rest + 1 if latest == ticks else 0
+            if len(heartbeats) == len(self.places) and self.phases not in (phases, "ready"):
+                phases = self.phases
+                log.info("Replica %s of %s: %s", self.id, self.spec.name, phases)
+            most = max((heartbeat.downloaded for heartbeat in heartbeats), default=downloaded)
+            if most != downloaded and looks % (DOWNLOAD_REPORT_SECONDS * LOOKS_PER_SECOND) == 0:
+                downloaded = most
+                download_log.info("Downloading %s: %.1f of %.1f GB", self.spec.model, most[0] / 1e9, most[1] / 1e9)
         raise StartStalled
 
     async def _explain_stall(self, ranks: list[Any]) -> str:
@@ -175,10 +191,10 @@ class Replica:
             raise RayError from None
         while True:
             # Importing and loading can hold the interpreter for a long time on a busy node.
-            patience = FROZEN_SECONDS if self.state == "ready" else 12 * FROZEN_SECONDS
+            patience = 12 * FROZEN_SECONDS if self.state == "starting" else FROZEN_SECONDS
             beat: Awaitable[Heartbeat] = actor.heartbeat.remote(threads(self, self.places[index]))
             try:
-                heartbeat = await asyncio.wait_for(beat, patience)
+                heartbeat = await within(patience, beat)
             except TimeoutError:
                 raise TimeoutError(f"It has been frozen or unreachable for {patience:.0f} s.") from None
             if self.state == "starting":
@@ -193,7 +209,7 @@ def _on_node(task: Any, node: str) -> Any:
 
 async def _best_effort(calls: Iterable[Awaitable[T]]) -> list[T | None]:
     """Return each call's result, or None for one that fails or takes long, as any call to a lost node does."""
-    bounded = (asyncio.wait_for(call, FROZEN_SECONDS) for call in calls)
+    bounded = (within(FROZEN_SECONDS, call) for call in calls)
     results = await asyncio.gather(*bounded, return_exceptions=True)
     return [None if isinstance(result, BaseException) else result for result in results]
 

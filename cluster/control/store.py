@@ -13,6 +13,7 @@ KEY = b"shardline/state"
 
 @dataclass
 class SavedModel:
+    id: str
     spec: ModelSpec
     proven: ModelSpec | None
     restarts: int
@@ -24,6 +25,8 @@ class State:
     models: list[SavedModel] = field(default_factory=list)
     configured: dict[str, ModelSpec] = field(default_factory=dict)
     """The models in the config that a gateway last applied."""
+    is_new: bool = True
+    """Whether no gateway has yet declared anything to this Ray cluster."""
 
 
 def save(state: State) -> None:

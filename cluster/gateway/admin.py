@@ -4,17 +4,21 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from google.protobuf.json_format import MessageToDict
+from grpc import StatusCode
 from ray.exceptions import RayTaskError
 
 from shardline.cluster.config import ModelSpec
-from shardline.cluster.gateway.card import check_shape
+from shardline.cluster.gateway.card import check_shape, pinned
 from shardline.cluster.gateway.directory import Directory
+from shardline.cluster.gateway.errors import Refusal
 from shardline.models.contract.prompt import Adapter
 from shardline.models.errors import InputError, SetupError
 from shardline.protos import admin_pb2 as pb
+
+T = TypeVar("T")
 
 TABLE_SECONDS = 10.0
 """How long to wait for a change to reach this gateway. It never does if another has overtaken it."""
@@ -37,6 +41,7 @@ class Admin:
             spec = await asyncio.to_thread(validated(ModelSpec, values).anchored)
         except SetupError as error:
             raise InputError(str(error)) from None
+        spec, _ = await asyncio.to_thread(pinned, spec)
         await self._check(spec)
         return await self._apply(self._controller.load.remote(spec), spec.name, lambda now: now == spec)
 
@@ -55,13 +60,13 @@ class Admin:
         if not request.model:
             raise InputError("model is empty.")
         if (served := self._directory.find(request.model)).name == request.model:
-            await self._controller.unload.remote(served.name)
+            await self._answer(self._controller.unload.remote(served.name))
         else:
             await self._set_adapter(served.name, request.model, None)
         return pb.UnloadModelResponse()
 
     async def status(self) -> pb.GetStatusResponse:
-        return pb.GetStatusResponse(models=await self._controller.status.remote())
+        return pb.GetStatusResponse(models=await self._answer(self._controller.status.remote()))
 
     async def _load_adapter(self, request: pb.LoadModelRequest) -> pb.ModelStatus:
         if not request.name or not request.model or _shape(request) or request.settings.fields:
@@ -78,21 +83,33 @@ class Admin:
         return await self._apply(setting, model, lambda now: now.adapter(name) == adapter)
 
     async def _check(self, spec: ModelSpec) -> None:
-        card = await asyncio.shield(self._directory.card(spec.model, afresh=True))
+        card = await asyncio.shield(self._directory.card(spec.model, spec.version))
         await asyncio.to_thread(check_shape, spec, card.folder)
 
     async def _apply(
         self, change: Awaitable[pb.ModelStatus], name: str, shows_change: Callable[[ModelSpec], bool]
     ) -> pb.ModelStatus:
-        try:
-            status = await change
-        except RayTaskError as error:
-            raise error.cause from None
+        status = await self._answer(change)
         models = self._directory.models
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(TABLE_SECONDS):
                 await self._directory.until(lambda: name in models and shows_change(models[name].spec))
         return status
+
+    async def _answer(self, call: Awaitable[T]) -> T:
+        """Return the controller's answer, however long a change takes, unless the controller falls silent."""
+        answer = asyncio.ensure_future(call)
+        silence = asyncio.ensure_future(self._directory.until(lambda: not self._directory.hears_controller))
+        try:
+            await asyncio.wait([answer, silence], return_when=asyncio.FIRST_COMPLETED)
+            if not answer.done():
+                raise Refusal(StatusCode.UNAVAILABLE, "The controller does not answer.")
+            return answer.result()
+        except RayTaskError as error:
+            raise error.cause from None
+        finally:
+            answer.cancel()
+            silence.cancel()
 
 
 def _shape(request: pb.LoadModelRequest | pb.ScaleModelRequest) -> dict[str, Any]:

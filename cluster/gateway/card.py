@@ -1,6 +1,6 @@
 """What the gateway knows about a model without its weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -32,12 +32,13 @@ class Card:
         return text
 
 
-def read_card(model: str) -> Card:
+def read_card(model: str, version: str = "") -> Card:
     # Imported here, on a thread, so that the gateway listens and Ray starts while torch loads.
-    from shardline.models.loading.hub import edition, locate
+    from shardline.models.loading.hub import edition
+    from shardline.models.loading.versions import locate_version
     from shardline.models.registry import identify, load_prompter
 
-    folder = locate(model, weights=False)
+    folder = locate_version(model, version, weights=False)
     prompter = load_prompter(folder)
     text = prompter.config.text_config
     name = "generation_config.json"
@@ -50,6 +51,14 @@ def read_card(model: str) -> Card:
     return Card(
         folder, edition(folder), prompter, text.max_position_embeddings, cross_attends, defaults, frozenset(stop_tokens)
     )
+
+
+def pinned(spec: ModelSpec) -> tuple[ModelSpec, Path]:
+    """Return a spec with the version that its model has now, and the folder of that version's small files."""
+    from shardline.models.loading.versions import pin
+
+    folder, version = pin(spec.model, with_weights=not spec.random_weights)
+    return replace(spec, version=version), folder
 
 
 def check_shape(spec: ModelSpec, folder: Path) -> None:

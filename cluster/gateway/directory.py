@@ -1,32 +1,27 @@
-"""The models that this gateway serves, kept in step with the controller. It goes on serving while that is away."""
+"""The models that this gateway serves, as the controller last described them."""
 
 import asyncio
 import contextlib
-import logging
-import uuid
+from collections import Counter
 from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any
 
 from grpc import StatusCode
 
 from shardline.cluster.config import ModelSpec
-from shardline.cluster.control.messages import Routing
+from shardline.cluster.control.messages import Routing, Serving
 from shardline.cluster.gateway.card import Card, read_card
 from shardline.cluster.gateway.errors import Refusal, quoted
 from shardline.cluster.gateway.route import Route
-
-log = logging.getLogger(__name__)
-
-REPORT_SECONDS = 1.0
+from shardline.cluster.waiting import Signal
 
 
 class Served:
-    """One model."""
+    """One version of one model. A request keeps the one that admitted it, so no stream crosses versions."""
 
-    def __init__(self, routing: Routing, card: "asyncio.Task[Card]") -> None:
+    def __init__(self, routing: Routing, card: "asyncio.Task[Card]", on_change: Callable[[], None]) -> None:
         self.name = routing.spec.name
-        self.route = Route(routing)
+        self.serving = routing.serving
+        self.route = Route(routing, on_change)
         self.card = card
         self.requests = 0
 
@@ -47,11 +42,14 @@ class Directory:
     def __init__(self, on_change: Callable[[], None] = lambda: None) -> None:
         self.models: dict[str, Served] = {}
         self.has_table = False
+        self.hears_controller = True
+        self.woken = asyncio.Event()
+        """Set when a request finds its model without a replica, so that the controller can be told at once."""
         self._leaving: list[Served] = []
-        self._cards: dict[str, asyncio.Task[Card]] = {}
+        """Models and versions that take no new requests, until those that they hold have ended."""
+        self._cards: dict[tuple[str, str], asyncio.Task[Card]] = {}
         self._on_change = on_change
-        self._changed = asyncio.Event()
-        self._woken = asyncio.Event()
+        self._changed = Signal()
 
     def find(self, name: str) -> Served:
         """The model of this name, or the one with an adapter of this name."""
@@ -70,76 +68,71 @@ class Directory:
         """Count a request for the length of the block, and wake its model if that has no replica."""
         served.requests += 1
         if not served.route.links:
-            self._woken.set()
+            self.woken.set()
         try:
             yield
         finally:
             served.requests -= 1
 
-    def card(self, model: str, folder: Path | None = None, afresh: bool = False) -> "asyncio.Task[Card]":
-        """Given the model's folder, it need not ask the Hub for it."""
-        card = self._cards.get(model)
-        # The files of a model that failed to load may have been mended since.
-        is_served = any(each.spec.model == model for each in self.models.values())
-        if not card or (card.done() and (card.exception() or (afresh and not is_served))):
-            card = self._cards[model] = asyncio.create_task(asyncio.to_thread(read_card, str(folder or model)))
+    def card(self, model: str, version: str = "") -> "asyncio.Task[Card]":
+        """Return the task that reads a version's card. One that failed is tried again, as its files may be mended."""
+        card = self._cards.get((model, version))
+        if not card or (card.done() and card.exception()):
+            card = self._cards[model, version] = asyncio.create_task(asyncio.to_thread(read_card, model, version))
             card.add_done_callback(lambda _: self._notify())
         return card
 
     def update(self, table: dict[str, Routing]) -> None:
         for name, served in list(self.models.items()):
-            if name not in table or table[name].spec.model != served.spec.model:
-                served.route.withdraw()
+            if name not in table or table[name].serving != served.serving:
                 self._leaving.append(self.models.pop(name))
-                self._cards.pop(served.spec.model, None)
+                self._cards.pop((served.spec.model, served.serving.version), None)
+        for served in self._leaving:
+            routing = table.get(served.name)
+            if routing and routing.deployment == served.serving.deployment:
+                served.route.update(routing)
+            else:
+                served.route.withdraw()
         for name, routing in table.items():
+            # A version that is still starting has its card read meanwhile, so that it can take over at once.
+            self.card(routing.spec.model, routing.spec.version)
             if name in self.models:
                 self.models[name].route.update(routing)
             else:
-                self.models[name] = Served(routing, self.card(routing.spec.model))
+                self.models[name] = Served(routing, self.card(routing.spec.model, routing.version), self._notify)
         self.has_table = True
         self._notify()
 
+    def census(self) -> dict[Serving, int]:
+        """Return the requests held for each version that may still get or have some, and let go of the others."""
+        for served in [served for served in self._leaving if not served.requests]:
+            served.route.close()
+            self._leaving.remove(served)
+        for served in self.models.values():
+            if served.card.done() and served.card.exception():
+                served.card = self.card(served.spec.model, served.serving.version)
+        requests: Counter[Serving] = Counter()
+        for served in self._all():
+            requests[served.serving] += served.requests
+        return dict(requests)
+
+    def set_hears_controller(self, hears: bool) -> None:
+        """Say whether the controller answers. While it does not, a model without a replica will get none."""
+        self.hears_controller = hears
+        for served in self._all():
+            served.route.set_hears_controller(hears)
+        self._notify()
+
     async def until(self, condition: Callable[[], bool]) -> None:
-        while not condition():
-            await self._changed.wait()
+        await self._changed.until(condition)
 
-    async def follow(self, controller: Any) -> None:
-        try:
-            await asyncio.gather(self._watch(controller), self._report(controller))
-        finally:
-            for served in [*self.models.values(), *self._leaving]:
-                served.route.close()
+    def close(self) -> None:
+        for served in self._all():
+            served.route.close()
 
-    async def _watch(self, controller: Any) -> None:
-        version = ""
-        while True:
-            try:
-                version, table = await controller.watch.remote(version)
-            except Exception as error:
-                log.warning("The controller is unreachable (%s); serving from the last table.", type(error).__name__)
-                await asyncio.sleep(5 * REPORT_SECONDS)
-            else:
-                if table is not None:
-                    self.update(table)
-
-    async def _report(self, controller: Any) -> None:
-        identity = uuid.uuid4().hex
-        while True:
-            for served in [served for served in self._leaving if not served.requests]:
-                served.route.close()
-                self._leaving.remove(served)
-            for served in self.models.values():
-                if served.card.done() and served.card.exception():
-                    served.card = self.card(served.spec.model)
-            requests = {served.name: served.requests for served in [*self.models.values(), *self._leaving]}
-            self._woken.clear()
-            with contextlib.suppress(Exception):  # The watch logs it.
-                await controller.report.remote(identity, requests)
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._woken.wait(), REPORT_SECONDS)
+    def _all(self) -> list[Served]:
+        return [*self.models.values(), *self._leaving]
 
     def _notify(self) -> None:
-        self._changed.set()
-        self._changed = asyncio.Event()
+        self._changed.send()
         self._on_change()

@@ -1,6 +1,7 @@
 """Builds a model on the meta device and fills it with one rank's slices."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -34,9 +35,20 @@ def load_model(
     else:
         whole = model if placement.stages == 1 else build(family, config, Placement(), precision.dtype)
         weights = Checkpoint(folder, model, tensor_shapes(whole), scheme, device)
+    stand_ins: dict[Cut, Tensor] = {}
+
+    def read(cut: Cut, dtype: torch.dtype) -> Tensor:
+        """Read a slice. A head that is tied to the embedding shares its memory."""
+        if (source := replace(cut, name=weights.tied.get(cut.name, ""))) in stand_ins:
+            return stand_ins[source]
+        values = weights.read(cut).to(dtype, copy=True)
+        if cut.name in weights.tied.values():
+            stand_ins[cut] = values
+        return values
+
     for path, module in model.named_modules():
         for name, empty, cuts in _needs(path, module):
-            slices = [weights.read(cut).to(empty.dtype, copy=True) for cut in cuts]
+            slices = [read(cut, empty.dtype) for cut in cuts]
             value = (torch.cat(slices) if len(slices) > 1 else slices[0]).reshape(empty.shape).contiguous()
             setattr(module, name, nn.Parameter(value, False) if isinstance(empty, nn.Parameter) else value)
             on_progress()

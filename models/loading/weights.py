@@ -13,17 +13,19 @@ from torch import Tensor
 
 from shardline.models.contract.model import Model
 from shardline.models.errors import SetupError
-from shardline.models.loading.json_files import read_json
 from shardline.models.loading.quantized import ACTIVATION_SCALES, EIGHT_BIT, Scheme, restore
+from shardline.models.loading.weight_files import weight_files
 from shardline.models.parallel.layers import Cut
 
-INDEX = "model.safetensors.index.json"
 MAPPED_VALUES = 2**24
 """A file is mapped afresh once tensors of this many values have been read, so that their pages do not stay resident.
 Mapping it parses its whole header, which is too slow to do for each small tensor."""
 
 
 class Weights(Protocol):
+    tied: dict[str, str]
+    """The tensors that are read from another, each with that other's name."""
+
     def read(self, cut: Cut) -> Tensor:
         """Return a slice on the device. Its type is converted there, since a GPU rank has one host thread."""
 
@@ -46,12 +48,13 @@ class Checkpoint:
         device: torch.device | str = "cpu",
     ) -> None:
         """`shapes` is what the whole model reads, on all its stages. The checkpoint must hold exactly that."""
+        self.tied: dict[str, str] = {}
         self._device = device
         self._places: dict[str, tuple[Path, str]] = {}
         self._scales: dict[str, tuple[Path, tuple[int, int]]] = {}
         self._mapped: dict[Path, Any] = {}
         self._values_read = 0
-        entries = {stored: entry for path in _files(folder) for stored, entry in _header(path).items()}
+        entries = {stored: entry for path in weight_files(folder) for stored, entry in _header(path).items()}
         if scheme:
             entries = self._set_scales_aside(entries, scheme)
         found = {model.rename(stored): entry.shape for stored, entry in entries.items()}
@@ -71,8 +74,8 @@ class Checkpoint:
                 )
             self._places[name] = path, stored
         for name, stand_in in model.tied.items():
-            if stand_in in self._places:
-                self._places.setdefault(name, self._places[stand_in])
+            if stand_in in self._places and name not in self._places:
+                self._places[name], self.tied[name] = self._places[stand_in], stand_in
         if missing := [name for name in shapes if name not in self._places]:
             raise SetupError(f"The checkpoint lacks {len(missing)} of the model's tensors, such as {missing[0]}.")
 
@@ -112,6 +115,7 @@ class RandomWeights:
     """For benchmarks: of a size that keeps activations in range, and the same for the same slice."""
 
     def __init__(self, device: torch.device) -> None:
+        self.tied: dict[str, str] = {}
         self._generator = torch.Generator(device)
 
     def read(self, cut: Cut) -> Tensor:
@@ -124,14 +128,6 @@ class RandomWeights:
         if len(shape) > 1:
             return values.mul_(math.prod(cut.shape[1:]) ** -0.5)
         return values.mul_(0.02).add_(not cut.name.endswith("bias"))
-
-
-def _files(folder: Path) -> list[Path]:
-    if (single := folder / "model.safetensors").exists():
-        return [single]
-    if (folder / INDEX).exists():
-        return [folder / name for name in sorted(set(read_json(folder, INDEX).get("weight_map", {}).values()))]
-    raise SetupError(f"{folder} has no model.safetensors or index of them; pickled weights are never loaded.")
 
 
 def _header(path: Path) -> dict[str, Entry]:

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from shardline.cluster.config_file import read_config
+from shardline.cluster.planning import workable_shapes
 from shardline.models.errors import SetupError
 from tests.families import SUBJECTS
 from tests.support.serving import shardline
@@ -76,6 +77,13 @@ def test_plan_needs_only_a_config(tmp_path):
     # 7.05 billion weights of two bytes each, and 512 KiB of keys and values a token.
     assert lines[1].split() == ["1", "1", "4", "13.1", "5.5", "11,196"]
     assert lines[-1] == "Recommended: --tp 4 --pp 1 --replicas 1"
+
+
+def test_plan_says_that_a_model_is_unreadable_and_not_that_it_is_too_large(tmp_path):
+    config = SUBJECTS["llava"].published_config() | {"quantization_config": {"quant_method": "awq"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(SetupError, match="quantized with 'awq' are not supported"):
+        list(workable_shapes(tmp_path, gpus=8, gpu_bytes=80 * 2**30))
 
 
 def test_a_client_loads_neither_torch_nor_ray():

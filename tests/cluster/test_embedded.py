@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import sys
 
 import numpy as np
 import psutil
@@ -40,6 +41,21 @@ def test_a_list_is_answered_in_order_whatever_the_batch_size(cluster):
     assert [each.token_ids for each in one_by_one] == [each.token_ids for each in answers]
     with pytest.raises(ValueError, match="4 prompts but 1 entries"):
         cluster.generate(prompts, [None])
+
+
+def test_a_cluster_changes_nothing_global_in_its_callers_process(tiny):
+    program = f"""
+import gc, os, signal, sys
+def state():
+    return dict(os.environ), gc.get_freeze_count(), sys.excepthook, signal.getsignal(signal.SIGTERM)
+from shardline import Cluster
+before = state()
+with Cluster({str(tiny("llava"))!r}, dtype="bfloat16") as cluster:
+    assert cluster.generate(["Hello"], max_tokens=1)[0].token_ids
+    assert state() == before
+assert not {{"ray", "torch"}} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def as_sent(part):

@@ -1,6 +1,7 @@
 """Streams are token for token the undisturbed ones, whatever happens to the cluster under them."""
 
 import os
+import re
 import shutil
 import signal
 import threading
@@ -65,6 +66,21 @@ def test_a_new_controller_adopts_the_replicas(server, traffic):
     traffic.flow()
 
 
+def test_the_start_was_logged_in_phases_and_serving_came_after_every_replica(server):
+    start, _, _ = server.log.read_text().partition("Serving on")
+    assert re.search(r"Replica \S+ of llava: (importing|preparing the device)", start)
+    assert len(re.findall(r"is ready: CPU; TP 2, PP 1; float32; .* kernels; collectives over .*; KV cache", start)) == 2
+
+
+def test_a_pause_of_the_whole_host_restarts_nothing(server, traffic):
+    before, restarts = whole(server), server.client.status()[0].restarts
+    logged = len(server.log.read_text())
+    server.pause(21)
+    traffic.flow()
+    assert (whole(server), server.client.status()[0].restarts) == (before, restarts)
+    assert "WARNING" not in server.log.read_text()[logged:]
+
+
 def test_resharding_moves_the_streams(server, traffic):
     for shape in ({"tp": 1, "replicas": 1}, {"tp": 2}, {"tp": 3}, {"tp": 1, "pp": 2}):
         give_way(server.client)
@@ -74,6 +90,7 @@ def test_resharding_moves_the_streams(server, traffic):
     with pytest.raises(ShardlineError, match="size of 5 is more than the model's 4 attention heads"):
         server.client.scale(tp=5)
     assert shardline("scale", "--pp", 1, "--address", server.address).stdout.startswith("llava: TP 1, PP 1, 1 of 1")
+    assert "llava changes: tp from 2 to 3" in server.log.read_text()
 
 
 def test_a_crash_loop_shows_its_cause_and_ends_when_that_is_mended(server, tiny, tmp_path):
@@ -113,6 +130,7 @@ def test_a_model_wakes_scales_and_sleeps(server, tiny, known):
     with Traffic(server.client, known, model="sleepy"):
         until(lambda: len(server.ready("sleepy")) == 2)
     until(lambda: not server.client.status()[1].replicas)
+    assert re.search(r"sleepy scales from 0 to \d replicas", server.log.read_text())
     server.client.unload("sleepy")
 
 

@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from tests.support.serving import Serving, Traffic, give_way, until
@@ -21,6 +22,7 @@ pytestmark = pytest.mark.cluster
 
 ISOLATED = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
 HEAD, WORKER = "192.0.2.1", "192.0.2.2"
+RAY_START = f"{Path(sys.executable).with_name('ray')} start --object-store-memory 100000000 --num-cpus 2"
 IS_INSIDE = "SHARDLINE_TEST_NAMESPACE" in os.environ
 
 
@@ -37,6 +39,7 @@ def test_in_namespaces(tiny, known, tmp_path):
     (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     environment = {"SHARDLINE_TEST_NAMESPACE": str(handover), "HOME": str(tmp_path), "RAY_USAGE_STATS_ENABLED": "0"}
     environment |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32), "OMP_NUM_THREADS": "1"}
+    environment |= {"XDG_STATE_HOME": str(tmp_path), "RAY_gcs_rpc_server_reconnect_timeout_s": "15"}
     environment["OMP_WAIT_POLICY"] = "PASSIVE"  # The two nodes share the same cores, so idle threads must not spin.
     # A shell is process 1, to reap orphans.
     runner = f"{sys.executable} -m pytest -q --noconftest --tb short --show-capture no"
@@ -51,15 +54,18 @@ def sh(command):
     subprocess.run(command, shell=True, check=True)
 
 
+def start_head():
+    sh(f"{RAY_START} --head --node-ip-address {HEAD} --include-dashboard false")
+
+
 def start_nodes():
     os.environ.pop("GLOO_SOCKET_IFNAME", None)  # An engine in the outer run set it to loopback.
-    ray = f"{Path(sys.executable).with_name('ray')} start --object-store-memory 100000000 --num-cpus 2"
     sh("mkdir -p /run/netns /tmp/ray; mount -t tmpfs none /run/netns; mount -t tmpfs none /tmp/ray")
     sh("ip netns add worker && ip link add cable type veth peer name cable netns worker")
     for ip, address in {"ip": HEAD, "ip -n worker": WORKER}.items():
         sh(f"{ip} link set lo up && {ip} addr add {address}/24 dev cable && {ip} link set cable up")
-    sh(f"{ray} --head --node-ip-address {HEAD} --include-dashboard false")
-    joining = f"mount -t tmpfs none /tmp/ray; {ray} --address {HEAD}:6379 --node-ip-address {WORKER}"
+    start_head()
+    joining = f"mount -t tmpfs none /tmp/ray; {RAY_START} --address {HEAD}:6379 --node-ip-address {WORKER}"
     return lambda: sh(f"ip netns exec worker sh -c '{joining}'")
 
 
@@ -103,3 +109,17 @@ def test_two_nodes(tmp_path):
         sh("ip link set cable down")
         until(lambda: [hosts(replica) for replica in second.ready("llava")] == [[HEAD]])
         traffic.flow()
+
+    # The head is lost. Its gateway ends, and the next one gives a new head all that Admin had declared.
+    with gateway() as third:
+        third.client.scale(replicas=1)
+        third.client.load(str(folder), name="added", replicas=0, max_replicas=1)
+        # These namespaces hold only this test's processes.
+        for process in psutil.process_iter():
+            if process.name() in ("gcs_server", "raylet"):
+                process.kill()
+        assert third.process.wait(120) != 0
+    start_head()
+    with gateway() as fourth:
+        assert [model.name for model in fourth.client.status()] == ["added", "llava"]
+        assert list(fourth.client.generate(**known[0].request, model="llava").token_ids) == known[0].tokens

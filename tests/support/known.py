@@ -25,7 +25,7 @@ class Known(NamedTuple):
     tokens: list[int]
 
 
-def known_answers(folder, count, tokens):
+def known_answers(folder, count, tokens, margin=MARGIN):
     prompter, known = load_prompter(folder), []
     with local_engine(EngineSettings(model=str(folder), dtype="float32", cache_tokens=4096)) as engine:
         for seed in itertools.count():
@@ -36,7 +36,7 @@ def known_answers(folder, count, tokens):
             logprobs = torch.tensor([[value for _, value in sorted(output.logprobs.top)] for output in outputs])
             keys = np.array([noise_key(seed, len(prompt.token_ids) + index) for index in range(tokens)])
             best, second = (logprobs + gumbel(torch.from_numpy(keys), VOCAB)).topk(2).values.T
-            if (best - second).min() > MARGIN:
+            if (best - second).min() > margin:
                 request = {"prompt": text, "images": [image_file(image) for image in images], "seed": seed}
                 request |= {"max_tokens": tokens, "temperature": 1, "ignore_eos": True}
                 known.append(Known(request, [output.token for output in outputs]))

@@ -50,6 +50,19 @@ def give_way(client):
                 os.setpriority(os.PRIO_PROCESS, thread.id, niceness)
 
 
+def pause(processes, seconds):
+    """Stop all the processes for a while, as when their host is paused."""
+    try:
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.suspend()
+        time.sleep(seconds)
+    finally:
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.resume()
+
+
 class Serving:
     def __init__(self, folder, *arguments, config=None, env=None, prefix=()):
         self.log = Path(folder) / f"serve-{time.monotonic_ns()}.log"
@@ -70,6 +83,9 @@ class Serving:
 
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)
+
+    def pause(self, seconds):
+        pause([psutil.Process(self.process.pid), *self.descendants()], seconds)
 
     def ready(self, model):
         (status,) = [each for each in self.client.status() if each.name == model]

@@ -6,7 +6,7 @@ from typing import Literal
 Phase = Literal[
     "importing",
     "preparing the device",
-    "downloading",
+    "finding the weights",
     "connecting",
     "loading weights",
     "checking kernels",
@@ -22,6 +22,8 @@ class Progress:
     def __init__(self) -> None:
         self.phase: Phase = "importing"
         self.ticks = 0
+        self.downloaded = (0, 0)
+        """The bytes that have arrived, and those that are expected so far."""
         self.seconds: dict[Phase, float] = {}
         """How long each phase that has ended took."""
         self._entered = time.monotonic()
@@ -35,3 +37,7 @@ class Progress:
     def tick(self) -> None:
         """Note that some more of a long phase is done."""
         self.ticks += 1
+
+    def note_download(self, arrived: int, expected: int) -> None:
+        self.downloaded = max(self.downloaded, (arrived, expected))
+        self.tick()
