@@ -51,7 +51,7 @@ class ImageTower(nn.Module):
     def __init__(self, config: Any, width: int) -> None:
         super().__init__()
         self.timm_model = timm.create_model(config.architecture, num_classes=0, **config.model_args or {})
-        if torch.get_default_dtype() == torch.float16:
+        if next(self.timm_model.parameters()).dtype == torch.float16:
             self.timm_model.float()  # The trained convolutions overflow float16.
         self.embedder = Embedder(config, width)
 
@@ -60,11 +60,16 @@ class ImageTower(nn.Module):
         return self.embedder(maps.permute(0, 2, 3, 1).flatten(0, 2) * maps.shape[1] ** 0.5)
 
 
+class AudioEncoder(Gemma3nAudioEncoder):
+    def init_weights(self) -> None:
+        """Do nothing. The weights will be loaded, and transformers would patch `torch.nn.init` for every thread."""
+
+
 class AudioTower(nn.Module):
     def __init__(self, config: Any, width: int) -> None:
         super().__init__()
         with real_buffers():
-            encoder = Gemma3nAudioEncoder(config)
+            encoder = AudioEncoder(config)
         for path, module in list(encoder.named_modules()):
             if isinstance(module, nn.Linear):
                 encoder.set_submodule(path, Linear(module.in_features, module.out_features, module.bias is not None))
