@@ -28,6 +28,12 @@ REPLICA_GAUGES = {
     "used_blocks": ("kv_blocks_used", "KV blocks that requests hold."),
     "total_blocks": ("kv_blocks", "KV blocks in all."),
 }
+# Each is one field of ReplicaStatus. They are not summed, since a sum would fall whenever a replica left.
+REPLICA_COUNTERS = {
+    "preemptions": "Times that a request gave up its place in a batch, to be recomputed later.",
+    "steps": "Steps that a replica has run.",
+    "step_seconds": "The time that those steps took.",
+}
 
 
 class Metrics(Collector):
@@ -100,6 +106,12 @@ class Metrics(Collector):
         for field, (name, meaning) in REPLICA_GAUGES.items():
             sums = {model.name: sum(getattr(replica, field) for replica in model.replicas) for model in models}
             yield _gauge(name, meaning, sums)
+        for field, meaning in REPLICA_COUNTERS.items():
+            family = CounterMetricFamily(f"shardline_{field}", meaning, labels=["model", "replica"])
+            for model in models:
+                for replica in model.replicas:
+                    family.add_metric([model.name, replica.id], getattr(replica, field))
+            yield family
         ready = {model.name: sum(replica.state == "ready" for replica in model.replicas) for model in models}
         yield _gauge("replicas_ready", "Replicas that take requests.", ready)
         yield _gauge("replicas_wanted", "Replicas aimed for.", {model.name: model.wanted_replicas for model in models})

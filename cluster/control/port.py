@@ -86,13 +86,20 @@ class Port:
         self._unseated: dict[int, Request] = {}
         self._seat_queue: FairQueue[int] = FairQueue()
         self._seated: dict[int, bytes] = {}  # The tenant of each request that uses an adapter.
+        self._step_seconds = 0.0
         threading.Thread(target=self._accept, daemon=True).start()
 
     @property
     def load(self) -> Load:
         scheduler = self._engine.scheduler
-        waiting = len(scheduler.waiting) + len(self._unseated)
-        return Load(len(scheduler.running), waiting, scheduler.pool.capacity - scheduler.pool.free)
+        return Load(
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting) + len(self._unseated),
+            used_blocks=scheduler.pool.capacity - scheduler.pool.free,
+            preemptions=scheduler.preemptions,
+            steps=scheduler.steps,
+            step_seconds=self._step_seconds,
+        )
 
     def steps(self) -> Iterator[None]:
         """Serve for ever, yielding before each step."""
@@ -102,7 +109,9 @@ class Port:
                 self._seat_waiting()
                 self._flush(is_urgent=True)
             yield
+            began = time.perf_counter()
             outputs = self._engine.step()
+            self._step_seconds += time.perf_counter() - began
             is_urgent = any(output.finish or output.request_id in self._unanswered for output in outputs)
             for output in outputs:
                 self._unanswered.discard(output.request_id)

@@ -37,9 +37,9 @@ def test_the_command_line_sends_a_piped_file_and_only_the_options_given(monkeypa
     source, sink = os.pipe()
     os.write(sink, b"pixels")
     os.close(sink)
-    CliRunner().invoke(ask, ["Hi", "--image", f"/dev/fd/{source}", "--temperature", "0", *flags])
+    CliRunner().invoke(ask, ["Hi", "--image", f"/dev/fd/{source}", "--temperature", "0", "--priority", "-2", *flags])
     os.close(source)
     (request,) = sent
     assert list(request.messages[0].parts) == [pb.Part(image=pb.Media(data=b"pixels")), pb.Part(text="Hi")]
-    assert request.sampling == pb.Sampling(temperature=0)
+    assert (request.sampling, request.priority) == (pb.Sampling(temperature=0), -2)
     assert request.media_options == pb.MediaOptions(tiling=tiling)

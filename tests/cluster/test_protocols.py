@@ -273,6 +273,7 @@ def test_metrics_count_what_was_answered(server, api, expected):
     gains = [metric(server, name) - earlier for name, earlier in zip(names, before, strict=True)]
     assert gains == [1, 24, usage.prompt_tokens, usage.prompt_tokens_details.cached_tokens, 1, 0]
     assert metric(server, "replicas_ready") == 1
+    until(lambda: metric(server, "steps_total") >= 24 and metric(server, "step_seconds_total") > 0)
     assert {each.labels.get("model") for each in samples(server)} <= {None, "llava", "gemma3n"}
 
 

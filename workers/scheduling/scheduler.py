@@ -45,6 +45,7 @@ class Scheduler:
         self.limits = limits
         self.pool = BlockPool(limits.blocks)
         self.preemptions = 0
+        self.steps = 0
         self._stages = stages
         self._prefix_cache = prefix_cache
         self._tenants = Tenants(limits.batch, self.pool)
@@ -189,6 +190,7 @@ class Scheduler:
             self._prefill(sequence, step)
 
     def _end_step(self, step: Step) -> Plan:
+        self.steps += 1
         plan = step.plan
         plan.encode, plan.forget = self._media.close_step()
         step.chunks.sort(key=lambda pair: (len(pair[0].token_ids), pair[0].start))
