@@ -100,5 +100,4 @@ def _address_of(server: "subprocess.Popen[str]", spec: ModelSpec) -> str:
 
 def _stop(server: "subprocess.Popen[str]") -> None:
     if server.returncode is None:
-        server.terminate()
-        server.communicate()
+        server.communicate("stop\n")  # Closing the pipe would not do, if the caller has forked since.

@@ -1,7 +1,7 @@
 """The process that holds a `Cluster`'s gateway and Ray, since those change much that is global to a process.
 
-It reads a model's spec as a line of JSON, and answers with a line that has its address or its error. It serves until it
-gets SIGTERM or its standard input closes, which happens however its parent ends.
+It reads a model's spec as a line of JSON, and answers with a line that has its address or its error. It serves until
+another line comes or its standard input closes, which happens however its parent ends.
 """
 
 import asyncio
@@ -9,7 +9,6 @@ import contextlib
 import json
 import logging
 import os
-import signal
 import sys
 from typing import TextIO
 
@@ -25,11 +24,9 @@ async def serve(spec: ModelSpec, replies: TextIO) -> None:
 
     def stop() -> None:
         loop.remove_reader(sys.stdin)
-        loop.add_signal_handler(signal.SIGTERM, lambda: None)
         serving.cancel()
 
     loop.add_reader(sys.stdin, stop)
-    loop.add_signal_handler(signal.SIGTERM, stop)
     server = Server(ClusterConfig(models=(spec,)), ServerSettings(port=0, drain_seconds=0))
     async with server.running():
         await server.until_ready()

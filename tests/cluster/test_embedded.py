@@ -55,7 +55,8 @@ with Cluster({str(tiny("llava"))!r}, dtype="bfloat16") as cluster:
     assert state() == before
 assert not {{"ray", "torch"}} & set(sys.modules)
 """
-    subprocess.run([sys.executable, "-c", program], check=True)
+    run = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (run.returncode, run.stdout, run.stderr) == (0, "", "")
 
 
 def as_sent(part):
