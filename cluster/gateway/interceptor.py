@@ -9,9 +9,10 @@ import grpc
 from shardline.cluster.config import RequestLimits
 from shardline.cluster.gateway.access import Access
 from shardline.cluster.gateway.budget import Budget, Hold
-from shardline.cluster.gateway.calls import REQUEST_ID, Context, Unread, authorization, logged, new_request_id
+from shardline.cluster.gateway.calls import REQUEST_ID, Context, authorization, logged, new_request_id
 from shardline.cluster.gateway.errors import Refusal
 from shardline.cluster.gateway.parsing import parse_message
+from shardline.cluster.gateway.sending import Unread
 from shardline.cluster.gateway.uploads import Uploads
 from shardline.protos import admin_pb2
 

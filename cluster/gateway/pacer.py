@@ -8,12 +8,12 @@ from grpc import StatusCode
 from shardline.cluster.fairness import Claim, FairQueue
 from shardline.cluster.gateway.errors import Refusal
 
-ROUND = 256
+ROUND = 512
 """The work of one round of the event loop, in tokens or log-probabilities. It takes a few milliseconds."""
 MESSAGE = 16
 """The work of sending a message, whatever it holds."""
-SATURATED = 1024 * ROUND
-"""With this much work waiting, each stream stands still for seconds between its messages."""
+SATURATED = 512 * ROUND
+"""With this much work waiting, each stream stands still for a second or more between its messages."""
 
 
 class Pacer:

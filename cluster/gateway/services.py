@@ -4,8 +4,9 @@ from contextlib import aclosing
 
 from shardline.cluster.gateway.access import Access
 from shardline.cluster.gateway.admin import Admin
-from shardline.cluster.gateway.calls import Context, Sender, authorization
+from shardline.cluster.gateway.calls import Context, authorization
 from shardline.cluster.gateway.gateway import Gateway, whole
+from shardline.cluster.gateway.sending import Sender
 from shardline.protos import admin_pb2, admin_pb2_grpc, inference_pb2_grpc
 from shardline.protos import inference_pb2 as pb
 

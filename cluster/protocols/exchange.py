@@ -13,8 +13,9 @@ from grpc import StatusCode
 
 from shardline.cluster.config import RequestLimits
 from shardline.cluster.gateway.budget import Hold
-from shardline.cluster.gateway.calls import REQUEST_ID, Unread, new_request_id, read_within
+from shardline.cluster.gateway.calls import REQUEST_ID, new_request_id
 from shardline.cluster.gateway.errors import Refusal
+from shardline.cluster.gateway.sending import Unread, WriteDeadline
 from shardline.models.errors import InputError
 
 Json = dict[str, Any]
@@ -32,6 +33,7 @@ class Exchange:
         self.request, self.id = request, new_request_id()
         self.events: web.StreamResponse | None = None
         self._limits = limits
+        self._deadline = WriteDeadline(limits.unread_seconds)
         self._held_bytes = 0
 
     @contextmanager
@@ -83,7 +85,7 @@ class Exchange:
             if self.events is None:
                 self.events = web.StreamResponse(headers=EVENT_HEADERS | {REQUEST_ID: self.id})
                 await self.events.prepare(self.request)
-            async with read_within(self._limits.unread_seconds):
+            with self._deadline:
                 await self.events.write("".join(lines).encode())
         except ConnectionError:
             raise asyncio.CancelledError from None  # The client went away while this was being sent.

@@ -13,10 +13,11 @@ import grpc
 from shardline.cluster.fairness import Claim, FairSlots
 from shardline.cluster.gateway.access import Access
 from shardline.cluster.gateway.budget import Hold
-from shardline.cluster.gateway.calls import REQUEST_ID, Context, Sender, Unread, authorization, logged, new_request_id
+from shardline.cluster.gateway.calls import REQUEST_ID, Context, authorization, logged, new_request_id
 from shardline.cluster.gateway.errors import Refusal, quoted
 from shardline.cluster.gateway.gateway import Deltas, Gateway, whole
 from shardline.cluster.gateway.parsing import leading_strings, parse_message
+from shardline.cluster.gateway.sending import Sender, Unread
 from shardline.cluster.gateway.validation import CHARACTERS_PER_TOKEN
 from shardline.cluster.protocols.kserve_tensors import INPUTS, OUTPUTS, Inference, read_inference
 from shardline.models.errors import InputError

@@ -12,9 +12,10 @@ from grpc import StatusCode
 
 from shardline.cluster.gateway.access import Access
 from shardline.cluster.gateway.budget import Hold
-from shardline.cluster.gateway.calls import REQUEST_ID, Unread, logged
+from shardline.cluster.gateway.calls import REQUEST_ID, logged
 from shardline.cluster.gateway.errors import Refusal, quoted
 from shardline.cluster.gateway.gateway import Deltas, Gateway
+from shardline.cluster.gateway.sending import Unread
 from shardline.cluster.protocols.exchange import Exchange, Json
 from shardline.cluster.protocols.openai_requests import Speech, read_chat
 from shardline.cluster.protocols.readers import Readers

@@ -26,6 +26,7 @@ from shardline.cluster.gateway.admission import TokenBucket
 from shardline.cluster.gateway.answer import Answer
 from shardline.cluster.gateway.errors import Refusal
 from shardline.cluster.gateway.link import Link
+from shardline.cluster.gateway.sending import Unread, WriteDeadline
 from shardline.cluster.media.job import Job
 from shardline.cluster.media.pool import MediaPool
 from shardline.cluster.protocols.kserve import SERVICE
@@ -243,6 +244,20 @@ def test_a_stream_that_is_never_read_gives_up_its_place(tiny, caplog, protocol, 
     with caplog.at_level(logging.INFO, "shardline.requests"):
         asyncio.run(scenario())
     assert "Traceback" not in caplog.text
+
+
+def test_a_stream_that_is_read_outlasts_the_limit_on_one_write():
+    async def scenario():
+        deadline = WriteDeadline(0.05)
+        for _ in range(10):
+            with deadline:
+                pass
+            await asyncio.sleep(0.02)
+        with pytest.raises(Unread), deadline:
+            await asyncio.Event().wait()
+        assert not asyncio.current_task().cancelling()
+
+    asyncio.run(scenario())
 
 
 def test_a_failed_calls_cause_is_one_line_of_the_log(tiny, caplog):
