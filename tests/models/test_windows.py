@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 import transformers
-from tokenizers.models import Unigram
 
 from shardline.models.contract.template import Template
 from shardline.models.contract.windows import WINDOW, encode_in_windows
@@ -38,12 +37,12 @@ def tokenizer(request):
 
 
 @pytest.mark.parametrize("name", TEXTS)
-def test_windows_give_the_tokens_of_the_whole(tokenizer, name):
+def test_windows_give_the_tokens_of_the_whole(request, tokenizer, name):
     template, text, lengths = Template(tokenizer, "{{ messages }}"), TEXTS[name], []
     encode = template._encode
     template._encode = lambda window: lengths.append(len(window)) or encode(window)
     ids, expected = template.encode(template.escape(text)), tokenizer.encode(text)
-    if name == "one letter" and isinstance(tokenizer.backend_tokenizer.model, Unigram):
+    if name == "one letter" and request.node.callspec.params["tokenizer"] == "pieces":
         ids, expected = sorted(ids), sorted(expected)  # The odd letter among the pairs scores the same anywhere.
     assert ids == expected
     assert max(lengths) < 1.1 * WINDOW
