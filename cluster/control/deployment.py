@@ -11,7 +11,7 @@ from collections.abc import Callable
 from shardline.cluster.config import ModelSpec
 from shardline.cluster.control.messages import Routing, Serving
 from shardline.cluster.control.placement import Demand
-from shardline.cluster.control.replica import Replica, Threads
+from shardline.cluster.control.replica import PLACING_SECONDS, Replica, Threads
 from shardline.models.errors import SetupError
 
 log = logging.getLogger(__name__)
@@ -55,6 +55,7 @@ class Deployment:
         self._lives: dict[str, asyncio.Task[None]] = {}
         self._retired: deque[str] = deque(maxlen=1024)
         self._start_error = ""
+        self._waits_for_ray = 0
         self._backoff = 0.0
         self._next_start = 0.0
         self._needed_at = time.monotonic()
@@ -213,6 +214,12 @@ class Deployment:
         # The old shape gives way only if that is what makes room, or else the model would stop for nothing.
         is_stopping = any(replica.state in LEAVING for replica in self.replicas.values())
         will_fit = not self._can_grow and demand.total - ROUNDING <= free
+        self._waits_for_ray = self._waits_for_ray + 1 if will_fit and not is_stopping else 0
+        if self._waits_for_ray * PLACING_SECONDS > self.spec.start_stall_seconds:
+            self._waits_for_ray = 0
+            raise SetupError(
+                f"Ray has not placed the replica in {self.spec.start_stall_seconds} s, though it has room."
+            )
         if stale and needed <= free and not is_stopping and not will_fit:
             self._retire(stale[-1])
             self._on_change()
@@ -222,7 +229,7 @@ class Deployment:
         try:
             if not replica.endpoint:
                 await replica.start(self._threads, self._make_room)
-            ready_at, self._start_error = time.monotonic(), ""
+            ready_at, self._start_error, self._waits_for_ray = time.monotonic(), "", 0
             self.reconcile()
             await replica.watch(self._threads)
         except asyncio.CancelledError:

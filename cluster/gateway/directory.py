@@ -86,7 +86,6 @@ class Directory:
         for name, served in list(self.models.items()):
             if name not in table or table[name].serving != served.serving:
                 self._leaving.append(self.models.pop(name))
-                self._cards.pop((served.spec.model, served.serving.version), None)
         for served in self._leaving:
             routing = table.get(served.name)
             if routing and routing.deployment == served.serving.deployment:
@@ -100,6 +99,10 @@ class Directory:
                 self.models[name].route.update(routing)
             else:
                 self.models[name] = Served(routing, self.card(routing.spec.model, routing.version), self._notify)
+        wanted = {
+            (each.spec.model, version) for each in table.values() for version in (each.version, each.spec.version)
+        }
+        self._cards = {key: card for key, card in self._cards.items() if key in wanted or not card.done()}
         self.has_table = True
         self._notify()
 

@@ -63,8 +63,7 @@ def test_a_wrong_key_or_value_is_named(tmp_path, text, words):
         (["serve", "{llava}", "--host", "0.0.0.0"], "needs SHARDLINE_API_KEYS, or --no-auth"),
     ],
 )
-def test_a_mistake_gets_one_sentence(tiny, arguments, sentence, monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+def test_a_mistake_gets_one_sentence(tiny, arguments, sentence):
     result = shardline(*(str(each).format(llava=tiny("llava")) for each in arguments))
     assert result.returncode == 1
     assert sentence in result.stderr

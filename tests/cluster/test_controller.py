@@ -126,6 +126,8 @@ def test_a_replica_waits_for_room_that_ray_has_not_yet_reported_free(nodes, monk
         assert second.id != first.id
         with pytest.raises(SetupError, match=r"needs 1 CPU core\(s\), and the cluster has 2, of which 0.99 are free"):
             await control.load(replace(wide, name="other"))
+        with pytest.raises(SetupError, match="Ray has not placed the replica in 5 s"):
+            await control.load(ModelSpec(model="stuck", start_stall_seconds=5))
         # The room of a model that is being unloaded is waited for too.
         await asyncio.gather(control.unload("wide"), control.load(replace(wide, name="other")))
 

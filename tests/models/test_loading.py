@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from shardline.models.contract.model import Placement
 from shardline.models.errors import SetupError
+from shardline.models.kernels.products import GpuProduct
 from shardline.models.loading.hub import locate
 from shardline.models.loading.loader import load_model
 from shardline.models.loading.precision import Precision
@@ -119,3 +120,12 @@ def test_a_rank_reads_and_holds_only_its_share(smolvlm, rank, monkeypatch):
     load(smolvlm, Placement(Group(rank, 2)))
     whole = sum(tensor.numel() for name, tensor in outline(smolvlm, 1, 1)[0].named_parameters() if is_decoder(name))
     assert 0.4 < sum(read) / whole <= 0.6
+
+
+def test_a_tied_head_shares_the_embeddings_memory(folder):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items() if name != HEAD}
+    save_file(tensors, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": True}))
+    model = load_model(folder, Placement(Group(1, 2)), torch.device("cpu"), Precision(torch.float32, GpuProduct))
+    assert model.lm_head.product.weight.data_ptr() == model.embed_tokens.weight.data_ptr()

@@ -40,7 +40,8 @@ class Machine:
         return {
             VARIABLE: str(path),
             "PYTHONPATH": os.pathsep.join(map(str, search_path)),
-            "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(self.gpus))),
+            # Ray takes any names. CUDA knows none of these, so a real card stays out of the simulation.
+            "CUDA_VISIBLE_DEVICES": ",".join(f"simulated-{index}" for index in range(self.gpus)),
             "RAY_OVERRIDE_RESOURCES": json.dumps({"GPU": self.gpus}),
             # Made-up timings must not land among a real card's.
             "TRITON_CACHE_DIR": str(Path(path).with_name("triton-cache")),

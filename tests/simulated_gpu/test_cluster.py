@@ -28,7 +28,7 @@ def description(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(description):
     # As in a container that is given two of a node's cards, the ids are not the devices' indices.
-    environment = MACHINE.environment(description) | {"CUDA_VISIBLE_DEVICES": "5,3"}
+    environment = MACHINE.environment(description) | {"CUDA_VISIBLE_DEVICES": "105,103"}
     with Serving(description.parent, config={"models": []}, env=environment) as serving:
         yield serving
 

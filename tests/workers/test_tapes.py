@@ -133,3 +133,15 @@ def test_layers_share_their_memory_and_copies_are_repeated():
         x.normal_()
         assert torch.equal(tape.replay(), chain())
         assert not Tape(lambda: chain() * float(x[0, 0])).is_worth_keeping
+
+
+def test_if_the_kernels_do_not_compile_the_weights_stay_plain_and_the_replica_says_so(tiny):
+    with (
+        mock.patch.dict(kernels._on_cpu),
+        mock.patch.object(kernels, "compile_for_cpu", side_effect=ImportError("Numba needs another NumPy")),
+        local_engine(EngineSettings(model=str(tiny("llava")), cache_tokens=512)) as engine,
+    ):
+        assert "; float32; PyTorch kernels;" in engine.shard.describe()
+        assert engine.shard.fallbacks.sentences() == (
+            "Running without the compiled CPU kernels: on rank 0 it raised ImportError: Numba needs another NumPy.",
+        )

@@ -1,5 +1,7 @@
 """Captures the decode steps' CUDA graphs, and keeps them only if each replays as the step runs without it."""
 
+from contextlib import suppress
+
 from torch import Tensor
 
 from shardline.models.contract.blocks import BLOCK_SIZE
@@ -26,15 +28,14 @@ def capture_graphs(runner: Runner, cache: Tensor, limits: Limits, fallbacks: Fal
         with fallbacks.trying(FAST_PATH):
             return recorder.capture(forward)
 
-    try:
+    with suppress(GivenUp):
         graphs = runner.record_graphs(record)
         fill_prefix(cache)
         for size, crosses in graphs.kinds:
             progress.tick()
             with fallbacks.trying(FAST_PATH):
                 _compare(runner, graphs, limits, size, crosses)
-    except GivenUp:
-        runner.graphs = None
+        runner.graphs = graphs
     # A faulty graph may have written NaNs, which would spoil later answers.
     cache.zero_()
 
@@ -46,8 +47,10 @@ def _compare(runner: Runner, graphs: DecodeGraphs, limits: Limits, size: int, cr
     plan = made_up_plan([1] * rows, max(0, prefix_blocks), crosses, is_costly=False)
     # The replay goes first, so that it cannot pass on keys that the other run wrote.
     runner.graphs = graphs
-    replayed = runner.run_layers(plan)[1].clone()
-    runner.graphs = None
-    eager = runner.run_layers(plan)[1]
-    runner.graphs = graphs
+    try:
+        replayed = runner.run_layers(plan)[1].clone()
+    finally:
+        # This runs even if the replay raised, because the stage before sends its hidden states for both.
+        runner.graphs = None
+        eager = runner.run_layers(plan)[1]
     require_agreement(replayed, eager)
