@@ -12,6 +12,8 @@ ROUND = 512
 """The work of one round of the event loop, in tokens or log-probabilities. It takes a few milliseconds."""
 MESSAGE = 16
 """The work of sending a message, whatever it holds."""
+FREE_ROUNDS = 8
+"""Rounds that are left to other work after a full one. They cost microseconds if there is none."""
 SATURATED = 512 * ROUND
 """With this much work waiting, each stream stands still for a second or more between its messages."""
 
@@ -30,7 +32,7 @@ class Pacer:
         """Return when a message of this many tokens and log-probabilities may be built and sent."""
         work = MESSAGE + entries
         if not self._spent:
-            asyncio.get_running_loop().call_soon(self._next_round)
+            self._next_round_after(0)
         if self._spent < ROUND:
             self._spent += work
             return
@@ -58,4 +60,11 @@ class Pacer:
                 granted.set_result(None)
                 self._spent += work
         if self._spent:
-            asyncio.get_running_loop().call_soon(self._next_round)
+            self._next_round_after(FREE_ROUNDS if self._waiting else 0)
+
+    def _next_round_after(self, rounds: int) -> None:
+        loop = asyncio.get_running_loop()
+        if rounds:
+            loop.call_soon(self._next_round_after, rounds - 1)
+        else:
+            loop.call_soon(self._next_round)

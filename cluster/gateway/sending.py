@@ -72,6 +72,7 @@ class Sender:
         if not self._first_write:
             # It carries the headers. If it were cancelled, gRPC would try to send them again with the status, and fail.
             self._first_write = asyncio.ensure_future(writing)
+            self._first_write.add_done_callback(_ignore_error)
             writing = asyncio.shield(self._first_write)
         try:
             with self._deadline:
@@ -81,3 +82,9 @@ class Sender:
             raise
         except (grpc.aio.InternalError, asyncio.InvalidStateError):
             raise asyncio.CancelledError from None  # The client went away while this was being sent.
+
+
+def _ignore_error(write: asyncio.Future[None]) -> None:
+    """Keep asyncio from logging the failure of a write whose client has left."""
+    if not write.cancelled():
+        write.exception()

@@ -72,19 +72,12 @@ class Template:
         """Tokenize rendered text. The tokenizer adds its own start token unless the template wrote one."""
         start = self._tokenizer.bos_token
         add_special_tokens &= not (start and text.startswith(start))
-        ids = self._encode_long(text) if len(text) > WINDOW else self._encode(text)
+        ids = encode_in_windows(self._encode, text, self._check_count)
         return [*self._opening, *ids, *self._closing] if add_special_tokens else ids
 
     def _encode(self, text: str) -> list[int]:
         # Only the batch call releases the GIL.
         ids: list[int] = self._encoder.encode_batch_fast([text], add_special_tokens=False)[0].ids
-        return ids
-
-    def _encode_long(self, text: str) -> list[int]:
-        ids: list[int] = []
-        for run in encode_in_windows(self._encode, text):
-            ids += run
-            self._check_count(len(ids))
         return ids
 
     def _check_length(self, texts: list[str]) -> None:

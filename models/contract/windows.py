@@ -1,6 +1,7 @@
 """Tokenizes a long text a window at a time, since a tokenizer needs some 200 bytes of memory for each character."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from typing import NamedTuple
 
 Encode = Callable[[str], list[int]]
 
@@ -11,31 +12,32 @@ SHIFTS = 128
 FEWEST_SHARED = 4
 
 
-def encode_in_windows(encode: Encode, text: str) -> Iterator[list[int]]:
-    """Yield the tokens of `encode(text)` in consecutive runs.
+class Seam(NamedTuple):
+    replaced: int
+    """How many of the earlier window's tokens come after the seam."""
+    following: list[int]
+    """The later window's tokens from the seam on."""
+
+
+def encode_in_windows(encode: Encode, text: str, check: Callable[[int], None]) -> list[int]:
+    """The tokens of `encode(text)`. `check` hears how many there are so far, and may end the work by raising.
 
     Tokens near a window's edges may be wrong. So windows overlap, and are joined at a token in the middle of the
-    overlap on which both agree. Where they agree on none, the first window grows instead. Only in one
-    word that is longer than the overlap can a tokenizer's choice between equal splits come out differently.
+    overlap on which both agree. If they agree on none, the text is tokenized whole. Only inside one word that is longer
+    than the overlap can a tokenizer's choice between splits come out differently.
     """
-    start, end = 0, WINDOW
-    ids, yielded = encode(text[:end]), 0
-    while end < len(text):
-        if seam := _next_window(encode, text, end, ids[yielded:]):
-            start, next_ids, skipped, replaced = seam
-            yield ids[yielded:-replaced]
-            ids, yielded, end = next_ids, skipped, end + WINDOW
-        else:
-            end += end - start
-            ids = encode(text[start:end])
-    yield ids[yielded:]
+    ids = encode(text[:WINDOW])
+    for end in range(WINDOW, len(text), WINDOW):
+        seam = _find_seam(encode, text, end, ids)
+        if not seam:
+            return encode(text)
+        check(len(ids) - seam.replaced)
+        ids[-seam.replaced :] = seam.following
+    return ids
 
 
-def _next_window(encode: Encode, text: str, end: int, ids: list[int]) -> tuple[int, list[int], int, int] | None:
-    """The window after the one whose `ids` reach `end`.
-
-    Returns its start, its tokens, how many of those come before the seam, and how many of `ids` come after it.
-    """
+def _find_seam(encode: Encode, text: str, end: int, ids: list[int]) -> Seam | None:
+    """Where the tokens of `text[:end]` can be joined to those of the next window."""
     for start in range(end - OVERLAP, end - OVERLAP + SHIFTS):
         overlap = encode(text[start:end])
         middle = len(overlap) // 2
@@ -43,5 +45,5 @@ def _next_window(encode: Encode, text: str, end: int, ids: list[int]) -> tuple[i
         if len(shared) >= FEWEST_SHARED and ids[-len(shared) :] == shared:
             following = encode(text[start : end + WINDOW])
             agrees = following[: middle + 2] == overlap[: middle + 2]
-            return (start, following, middle, len(shared)) if agrees else None
+            return Seam(len(shared), following[middle:]) if agrees else None
     return None

@@ -7,7 +7,8 @@ import pytest
 import transformers
 
 from shardline.models.contract.template import Template
-from shardline.models.contract.windows import WINDOW, encode_in_windows
+from shardline.models.contract.windows import WINDOW
+from shardline.models.errors import InputError
 from tests.support.tokenizing import byte_tokenizer, piece_tokenizer, wrap
 
 LENGTH = 2 * WINDOW + 999
@@ -41,15 +42,16 @@ def test_windows_give_the_tokens_of_the_whole(request, tokenizer, name):
     template, text, lengths = Template(tokenizer, "{{ messages }}"), TEXTS[name], []
     encode = template._encode
     template._encode = lambda window: lengths.append(len(window)) or encode(window)
-    ids, expected = template.encode(template.escape(text)), tokenizer.encode(text)
-    if name == "one letter" and request.node.callspec.params["tokenizer"] == "pieces":
-        ids, expected = sorted(ids), sorted(expected)  # The odd letter among the pairs scores the same anywhere.
-    assert ids == expected
-    assert max(lengths) < 1.1 * WINDOW
+    assert template.encode(template.escape(text)) == tokenizer.encode(text)
+    # A Unigram model pairs the letters of one long word from its end, so no window's tokens hold without the rest.
+    has_no_seam = (request.node.callspec.params["tokenizer"], name) == ("pieces", "one letter")
+    assert (max(lengths) > 1.1 * WINDOW) == has_no_seam
 
 
-def test_a_window_grows_where_no_seam_is_found():
-    def by_length(text):
-        return [len(text)] * 100
-
-    assert [token for run in encode_in_windows(by_length, "a" * LENGTH) for token in run] == [LENGTH] * 100
+def test_a_text_is_tokenized_no_further_than_the_context(tokenizer):
+    template, lengths = Template(tokenizer, "{{ messages }}", context=100), []
+    encode = template._encode
+    template._encode = lambda window: lengths.append(len(window)) or encode(window)
+    with pytest.raises(InputError, match="context of 100 tokens"):
+        template.encode(TEXTS["prose"] * 10)
+    assert sum(lengths) < 3 * WINDOW
