@@ -18,8 +18,14 @@ $(INSTALLED): pyproject.toml
 demo: $(INSTALLED)
 	$(BIN)/shardline run HuggingFaceTB/SmolVLM-256M-Instruct --image docs/demo.png "What does the sign say?"
 
+# Tests that start Ray run one at a time, since they look for the processes and files that a cluster leaves.
 test: $(INSTALLED)
+ifdef PYTEST_ARGS
 	$(BIN)/pytest $(PYTEST_ARGS)
+else
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -m "not cluster" --numprocesses auto --maxprocesses 4 --dist loadfile
+	$(BIN)/pytest -m cluster
+endif
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

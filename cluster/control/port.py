@@ -82,7 +82,7 @@ class Port:
             engine.shard.settings.media_cache_bytes, lambda piece: piece.size
         )
         settings, limits = engine.shard.settings, engine.shard.limits
-        self._seats = Seats(settings.model, room=Room(limits.adapter_values, settings.tp, settings.pp))
+        self._seats = Seats(str(engine.shard.folder), room=Room(limits.adapter_values, settings.tp, settings.pp))
         self._unseated: dict[int, Request] = {}
         self._seat_queue: FairQueue[int] = FairQueue()
         self._seated: dict[int, bytes] = {}  # The tenant of each request that uses an adapter.

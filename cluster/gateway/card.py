@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from shardline.cluster.config import ModelSpec
 from shardline.models.loading.json_files import read_json
+from shardline.models.loading.versions import description_digest, locate_version, pin
 
 if TYPE_CHECKING:
     from shardline.models.contract.prompter import Prompter
@@ -19,7 +20,8 @@ DEFAULTED = {name: name for name in ("temperature", "top_p", "top_k", "min_p", "
 @dataclass(frozen=True)
 class Card:
     folder: Path
-    edition: int
+    description: str
+    """The digest of the small files that the rest was read from."""
     prompter: "Prompter"
     context: int
     cross_attends: bool
@@ -34,8 +36,6 @@ class Card:
 
 def read_card(model: str, version: str = "") -> Card:
     # Imported here, on a thread, so that the gateway listens and Ray starts while torch loads.
-    from shardline.models.loading.hub import edition
-    from shardline.models.loading.versions import locate_version
     from shardline.models.registry import identify, load_prompter
 
     folder = locate_version(model, version, weights=False)
@@ -49,14 +49,18 @@ def read_card(model: str, version: str = "") -> Card:
     stop_tokens = {*(ends if isinstance(ends, list) else [ends]), prompter.tokenizer.eos_token_id} - {None}
     cross_attends = identify(folder)[0].model.cross_attends
     return Card(
-        folder, edition(folder), prompter, text.max_position_embeddings, cross_attends, defaults, frozenset(stop_tokens)
+        folder,
+        description_digest(folder),
+        prompter,
+        text.max_position_embeddings,
+        cross_attends,
+        defaults,
+        frozenset(stop_tokens),
     )
 
 
 def pinned(spec: ModelSpec) -> tuple[ModelSpec, Path]:
     """Return a spec with the version that its model has now, and the folder of that version's small files."""
-    from shardline.models.loading.versions import pin
-
     folder, version = pin(spec.model, with_weights=not spec.random_weights)
     return replace(spec, version=version), folder
 

@@ -60,8 +60,9 @@ class Intake:
                     data = await fetch(media.url, self._limits, self._bytes_left, download.add)
                     check_size(len(data), self._bytes_left)  # The request's other URLs were fetched meanwhile.
                     self._bytes_left -= len(data)
-                folder, edition, (tenant, priority) = str(self._card.folder), self._card.edition, self._claim
-                job = Job(folder, edition, modality, data, self._options, tenant, in_clips, priority)
+                folder, description = str(self._card.folder), self._card.description
+                tenant, priority = self._claim
+                job = Job(folder, description, modality, data, self._options, tenant, in_clips, priority)
                 items = await self._cache.items(job)
         except InputError as error:
             raise InputError(f"{field}: {error}") from None

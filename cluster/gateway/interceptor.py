@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
+from urllib.parse import quote, unquote
 
 import grpc
 
@@ -25,7 +26,8 @@ OPEN = (
 """How the names of the methods that need no key begin. They are not logged either."""
 OPEN_BYTES = 2**16
 ADMIN = admin_pb2.DESCRIPTOR.services_by_name["Admin"].full_name
-STATUS_CHARACTERS = 2000
+STATUS_BYTES = 7000
+"""A gRPC client drops a status of over 8 KiB, and a failed start's may hold the output of several ranks."""
 
 
 class Interceptor(grpc.aio.ServerInterceptor):
@@ -54,7 +56,7 @@ class Interceptor(grpc.aio.ServerInterceptor):
                 with logged(request_id, method.rpartition("/")[2]):
                     return await self._serve(handler, method, messages, context)
             except Refusal as refusal:
-                code, reason = refusal.code, str(refusal)[:STATUS_CHARACTERS]
+                code, reason = refusal.code, _fitted(str(refusal))
                 headers_sent = refusal.headers_sent if isinstance(refusal, Unread) else None
             # Out here nothing refers to the request, which matters because a client may never take the status.
             if headers_sent:
@@ -97,3 +99,9 @@ class Interceptor(grpc.aio.ServerInterceptor):
         async for request in requests():
             return await (handler.unary_unary or handler.unary_stream)(request, context)
         raise Refusal(grpc.StatusCode.INVALID_ARGUMENT, "The call has no message.")
+
+
+def _fitted(reason: str) -> str:
+    """Cut a status to its limit, which applies after gRPC has percent-encoded all but printable ASCII."""
+    printable = "".join(map(chr, range(32, 127))).replace("%", "")
+    return unquote(quote(reason[:STATUS_BYTES], printable, errors="replace")[:STATUS_BYTES], errors="ignore")

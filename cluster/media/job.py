@@ -10,7 +10,8 @@ from shardline.models.contract.prompt import Modality
 @dataclass(frozen=True)
 class Job:
     folder: str
-    edition: int
+    description: str
+    """The digest of the folder's small files, as the gateway read them."""
     modality: Modality
     data: bytes
     options: dict[str, Any]
@@ -21,7 +22,7 @@ class Job:
 
     def digest(self) -> bytes:
         """Names everything that the result depends on."""
-        description = self.folder, self.edition, self.modality, sorted(self.options.items()), self.tenant, self.in_clips
-        digest = hashlib.sha256(hashlib.sha256(repr(description).encode()).digest())
+        facts = self.folder, self.description, self.modality, sorted(self.options.items()), self.tenant, self.in_clips
+        digest = hashlib.sha256(hashlib.sha256(repr(facts).encode()).digest())
         digest.update(self.data)
         return digest.digest()

@@ -15,11 +15,13 @@ from shardline.cluster.config import ClusterConfig
 from shardline.cluster.fairness import Claim, FairSlots
 from shardline.cluster.media.job import Job
 from shardline.models.contract.prompt import Item
-from shardline.models.errors import InputError
+from shardline.models.errors import InputError, SetupError
 from shardline.workers.collectives.wire import Address
 
 # Threads do not survive a fork, and the pool is parallel already.
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+
+Decoded = list[Item] | InputError | SetupError
 
 
 class Worker(NamedTuple):
@@ -33,7 +35,7 @@ class MediaPool:
         self._config = config
         size = config.limits.decoders or min(max(2, (os.cpu_count() or 1) // 2), 16)
         self._slots = FairSlots(size)
-        self._running: set[asyncio.Task[list[Item] | InputError]] = set()
+        self._running: set[asyncio.Task[Decoded]] = set()
         self._idle: list[Worker] = []
         self._parent: asyncio.subprocess.Process | None = None
         self._address: Address | None = None
@@ -66,7 +68,7 @@ class MediaPool:
         running.add_done_callback(self._running.discard)
         running.add_done_callback(lambda _: self._slots.release(claim))
         result = await asyncio.shield(running)
-        if isinstance(result, InputError):
+        if isinstance(result, Exception):
             raise result
         return result
 
@@ -77,7 +79,7 @@ class MediaPool:
             os.killpg(self._parent.pid, signal.SIGKILL)
             await self._parent.communicate()
 
-    async def _run(self, job: Job) -> list[Item] | InputError:
+    async def _run(self, job: Job) -> Decoded:
         worker, limit = await self._worker(), self._config.limits.decode_seconds
         try:
             result = await _decoded(worker, job, len(self._running), limit)
@@ -101,7 +103,7 @@ class MediaPool:
         return Worker(reader, writer, pid=await streams.receive(reader))
 
 
-async def _decoded(worker: Worker, job: Job, crowd: int, seconds: float) -> list[Item] | InputError:
+async def _decoded(worker: Worker, job: Job, crowd: int, seconds: float) -> Decoded:
     """The time that a worker waits for a busy processor is not its file's fault, and does not count."""
     process = psutil.Process(worker.pid)
     began = sum(process.cpu_times()[:2])
@@ -115,8 +117,8 @@ async def _decoded(worker: Worker, job: Job, crowd: int, seconds: float) -> list
     return reply.result()
 
 
-async def _exchange(worker: Worker, job: Job, crowd: int) -> list[Item] | InputError:
+async def _exchange(worker: Worker, job: Job, crowd: int) -> Decoded:
     # As a buffer, the file travels beside the pickle and is not copied into it.
     await streams.send(worker.writer, (replace(job, data=b""), pickle.PickleBuffer(job.data), crowd))
-    result: list[Item] | InputError = await streams.receive(worker.reader)
+    result: Decoded = await streams.receive(worker.reader)
     return result

@@ -29,7 +29,7 @@ from shardline.workers.collectives.wire import Channel, Listener, pack
 with collector_paused():
     from shardline.cluster.media.image import decode_image
     from shardline.models.contract.prompter import Prompter
-    from shardline.models.loading.hub import edition, locate
+    from shardline.models.loading.versions import description_digest, require_description
     from shardline.models.registry import load_prompter
 
 NICENESS, NICENESS_STEP = 10, 1.25
@@ -45,8 +45,7 @@ def main() -> None:
     with collector_paused():
         for spec in config.models:
             with contextlib.suppress(SetupError):  # The gateway reports it.
-                folder = locate(spec.model, weights=False)
-                prompter_of(str(folder), edition(folder))
+                prompter_of(spec.model, description_digest(Path(spec.model)))
     while sys.stdin not in select.select([sys.stdin, listener.socket], [], [])[0]:
         channel = listener.accept()
         if os.fork() == 0:
@@ -74,7 +73,7 @@ def work(channel: Channel, config: ClusterConfig) -> None:
         try:
             with ThreadPoolExecutor(initializer=os.nice, initargs=(niceness,)) as thread:
                 channel.send(_contiguous(thread.submit(process, job, config).result()))
-        except InputError as error:
+        except (InputError, SetupError) as error:
             channel.send(error)
         except MemoryError:
             channel.send(InputError(f"The {job.modality} needs more memory to decode than the server allows."))
@@ -83,7 +82,7 @@ def work(channel: Channel, config: ClusterConfig) -> None:
 
 
 def process(job: Job, config: ClusterConfig) -> list[Item]:
-    prompter, limits = prompter_of(job.folder, job.edition), config.media
+    prompter, limits = prompter_of(job.folder, job.description), config.media
     if job.modality == "image":
         return [prompter.process(decode_image(job.data, limits), job.options)]
     # PyAV is imported only when it is needed.
@@ -107,7 +106,8 @@ def _contiguous(items: list[Item]) -> list[Item]:
 
 
 @lru_cache(64)
-def prompter_of(folder: str, _edition: int) -> Prompter:
+def prompter_of(folder: str, description: str) -> Prompter:
+    require_description(Path(folder), description)
     return load_prompter(Path(folder))
 
 

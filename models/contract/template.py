@@ -20,6 +20,7 @@ HTML = re.compile(
     r"</?(a|b|blockquote|body|caption|code|div|em|footer|h[1-6]|html|i|iframe|img|li|s|span|strong|sub|sup"
     r"|table|tbody|td|tfoot|th|thead|tr|u|ul)>"
 )
+REASONING_TAGS = ("<think>", "</think>")
 SUSPECT_CHARACTERS = 8
 """For each token of the context. Ordinary text that fits has fewer, so a longer one is measured before it is copied."""
 
@@ -42,6 +43,7 @@ class Template:
         self._breaks = {ord(token["content"][0]): token["content"][0] + BREAK for token in controls}
         ordinary = {token["content"] for token in spec["added_tokens"]} - {token["content"] for token in controls}
         self._markup = {tag.translate(self._breaks): tag for tag in ordinary if HTML.fullmatch(tag)}
+        self._reasoning = {tag.translate(self._breaks): tag for tag in REASONING_TAGS if "</think>" in source}
         mend = {"type": "Replace", "pattern": {"String": BREAK}, "content": ""}
         spec["normalizer"] = {"type": "Sequence", "normalizers": [mend, *filter(None, [spec["normalizer"]])]}
         self._encoder = Tokenizer.from_str(json.dumps(spec | {"truncation": None, "padding": None}))
@@ -49,16 +51,19 @@ class Template:
         own = [index for index, is_added in enumerate(sample.special_tokens_mask) if not is_added]
         self._opening, self._closing = sample.ids[: own[0]], sample.ids[own[-1] + 1 :]
 
-    def escape(self, text: str) -> str:
+    def escape(self, text: str, role: str = "user") -> str:
+        """Keep text from matching control tokens. An earlier answer keeps the tags round its reasoning, which the model
+        wrote as tokens, and which its template looks for to leave that reasoning out."""
         text = text.translate(self._breaks)
-        for broken, tag in self._markup.items():
+        for broken, tag in (self._markup | self._reasoning if role == "assistant" else self._markup).items():
             text = text.replace(broken, tag)
         return text
 
     def render(self, messages: Sequence[Message], **variables: Any) -> str:
         self._check_length([part for message in messages for part in message.parts if isinstance(part, str)])
         conversation = [
-            {"role": message.role, "content": [self._content(part) for part in message.parts]} for message in messages
+            {"role": message.role, "content": [self._content(part, message.role) for part in message.parts]}
+            for message in messages
         ]
         try:
             text: str = self._tokenizer.apply_chat_template(
@@ -94,8 +99,8 @@ class Template:
         if tokens > self._context:
             raise InputError(f"The prompt is longer than the context of {self._context} tokens.")
 
-    def _content(self, part: str | Item) -> dict[str, str]:
-        return {"type": "text", "text": self.escape(part)} if isinstance(part, str) else {"type": part.modality}
+    def _content(self, part: str | Item, role: str) -> dict[str, str]:
+        return {"type": "text", "text": self.escape(part, role)} if isinstance(part, str) else {"type": part.modality}
 
 
 def _is_control(token: dict[str, Any], template: str) -> bool:

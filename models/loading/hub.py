@@ -76,8 +76,3 @@ def _silent_bar(on_download: DownloadReport | None) -> type[tqdm]:
                 on_download(int(self.n), int(self.total or 0))
 
     return SilentBar
-
-
-def edition(folder: Path) -> int:
-    """Changes when the files that describe the model do, as when a new checkpoint is saved over the old."""
-    return max((file.stat().st_ctime_ns for pattern in DESCRIPTION for file in folder.glob(pattern)), default=0)

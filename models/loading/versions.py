@@ -50,11 +50,17 @@ def locate_version(model: str, version: str, weights: bool, on_download: Downloa
     if not (folder := as_folder(model)):
         return locate(model, weights, commit=version, on_download=on_download)
     description, _, weights_digest = version.partition("-")
-    if version and description_digest(folder) != description:
-        raise _changed("config, tokenizer or processor files", folder)
+    if version:
+        require_description(folder, description)
     if version and weights and _weights_digest(folder) != weights_digest:
         raise _changed("weights", folder)
     return folder
+
+
+def require_description(folder: Path, digest: str) -> None:
+    """Raise SetupError unless a folder's small files still have this digest."""
+    if description_digest(folder) != digest:
+        raise _changed("config, tokenizer or processor files", folder)
 
 
 def description_digest(folder: Path) -> str:

@@ -1,8 +1,9 @@
 """The bytes that a gateway holds, by every protocol, with a stand-in for the replica."""
 
 import asyncio
+import gc
 import io
-import os
+import mmap
 from contextlib import AsyncExitStack
 
 import numpy as np
@@ -119,11 +120,13 @@ def test_messages_that_are_still_arriving_are_refused_once_memory_has_grown(tiny
         async with gateway(tiny("llava")) as front:
             generate = front.channel.stream_unary("/shardline.v1.Inference/Generate")
             slow = [generate() for _ in range(5)]
-            ballast = os.urandom(64 * 2**20)
+            ballast = mmap.mmap(-1, 256 * 2**20)  # New pages, and more than the process may free meanwhile.
+            for offset in range(0, len(ballast), mmap.PAGESIZE):
+                ballast[offset] = 1
             ends = asyncio.as_completed([each.code() for each in slow], timeout=20)
             assert [await next(ends) for _ in range(3)] == [StatusCode.RESOURCE_EXHAUSTED] * 3
             assert (await front.client.generate("Hi", max_tokens=1)).token_ids
-            del ballast
+            ballast.close()
             request = pb.GenerateRequest(messages=[{"role": "user", "parts": [{"text": "Hi"}]}])
             request.sampling.max_tokens = 1
             kept = [each for each in slow if not each.done()]
@@ -131,6 +134,7 @@ def test_messages_that_are_still_arriving_are_refused_once_memory_has_grown(tiny
                 await each.write(request.SerializeToString())
             assert [await each.code() for each in kept] == [StatusCode.OK] * 2
 
+    gc.collect()
     asyncio.run(scenario())
 
 

@@ -44,12 +44,13 @@ class TestTensorParallel:
 
     def test_chunked_and_preempted(self, started):
         engine, cases = started
-        # Room for two copies of the longest prompt, but not for their answers.
+        # Block 0, and room for two copies of the longest prompt, but not for their answers.
         longest = max(cases, key=lambda case: len(case[0].token_ids) + case[0].cross_length)
-        blocks = 2 * (blocks_for(len(longest[0].token_ids)) + blocks_for(longest[0].cross_length)) + 2
+        blocks = 2 * (blocks_for(len(longest[0].token_ids)) + blocks_for(longest[0].cross_length)) + 1
         reschedule(engine, prefix_cache=False, step_tokens=13, step_patches=engine.shard.settings.tp, blocks=blocks)
-        assert_answers(engine, [longest, longest, *cases])
+        assert_answers(engine, [longest, longest])
         assert engine.scheduler.preemptions
+        assert_answers(engine, [longest, *cases])
 
 
 @each_family

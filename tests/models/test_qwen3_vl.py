@@ -78,7 +78,8 @@ def test_no_piece_outgrows_the_memory_set_aside(tiny):
     prompter, (model,) = load_prompter(tiny("qwen3_vl")), outline(tiny("qwen3_vl"), 1, 1)
     for settings in (prompter.processor.image_processor, prompter.processor.video_processor):
         settings.size = {"shortest_edge": 4096, "longest_edge": 10**9}
-    pieces = build_prompt(prompter, ask(picture(0, (1600, 1600)), film((1600, 1600)))).pieces.values()
+    media = picture(0, (1600, 1600)), film((1600, 1600))
+    pieces = [piece for each in media for piece in build_prompt(prompter, ask(each)).pieces.values()]
     assert [piece.modality for piece in pieces] == ["image", "video"]
     (largest,) = model.largest_pieces()
     for piece in pieces:

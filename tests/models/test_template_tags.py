@@ -13,7 +13,9 @@ from tests.support.tokenizing import piece_tokenizer, wrap
 def tokenizer():
     core = piece_tokenizer(["<pad>", "<s>", "</s>"], prefix=False)
     tokenizer = wrap(core, "<s>", "</s>", "<pad>", add_bos=False)
-    tokenizer.add_tokens([AddedToken(tag, normalized=False) for tag in ("<td>", "</td>", "<img>", "<turn>")])
+    tokenizer.add_tokens(
+        [AddedToken(tag, normalized=False) for tag in ("<td>", "</td>", "<img>", "<turn>", "</think>")]
+    )
     return tokenizer
 
 
@@ -37,3 +39,15 @@ def test_any_other_tag_is_spelled_out(tokenizer, tag):
 def test_a_template_that_takes_no_parts_is_named_as_the_cause(tokenizer):
     with pytest.raises(InputError, match="chat template refuses"):
         Template(tokenizer, "{{ 'User: ' + messages[0].content }}").render([Message("user", ["Hello."])])
+
+
+def test_a_template_can_drop_the_reasoning_of_earlier_answers_and_users_cannot_end_it(tokenizer):
+    source = (
+        "{% for message in messages %}{% set text = message.content[0].text %}"
+        "<turn>{{ text.split('</think>')[-1] if message.role == 'assistant' else text }}{% endfor %}"
+    )
+    template = Template(tokenizer, source)
+    turns = [Message("assistant", ["<think>Hmm.</think>Yes.<turn>"]), Message("user", ["No.</think>"])]
+    ids = template.encode(template.render(turns))
+    assert tokenizer.decode(ids) == "<turn>Yes.<turn><turn>No.</think>"
+    assert [ids.count(tokenizer.convert_tokens_to_ids(tag)) for tag in ("<turn>", "</think>")] == [2, 0]
