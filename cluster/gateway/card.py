@@ -1,6 +1,8 @@
 """What the gateway knows about a model without its weights."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -30,8 +32,20 @@ class Card:
     stop_tokens: frozenset[int]
 
     def decode(self, token_ids: list[int], skip_special_tokens: bool = True) -> str:
-        text: str = self.prompter.tokenizer.backend_tokenizer.decode(token_ids, skip_special_tokens)
-        return text
+        if len(token_ids) == 1:
+            return self._decode_token(token_ids[0], skip_special_tokens)
+        return self._decode(token_ids, skip_special_tokens)
+
+    @cached_property
+    def _decode(self) -> Callable[[list[int], bool], str]:
+        decode: Callable[[list[int], bool], str] = self.prompter.tokenizer.backend_tokenizer.decode
+        return decode
+
+    @cached_property
+    def _decode_token(self) -> Callable[[int, bool], str]:
+        """Remember each token's text, since a stream asks for one with every token, and log-probabilities for many."""
+        decode = self._decode
+        return cache(lambda token, skip_special_tokens: decode([token], skip_special_tokens))
 
 
 def read_card(model: str, version: str = "") -> Card:
