@@ -57,20 +57,17 @@ class Shard:
         self.precision, like = precision, torch.empty(0, dtype=precision.dtype, device=device)
         team.wait_for_all()
 
-        progress.enter("finding the weights")
-        self.locate(weights=not settings.random_weights)
-        team.wait_for_all()
-
         progress.enter("connecting")
         token = like.new_empty(config.text_config.hidden_size)
         group, pipe = connect(team, settings, node, token, self.fallbacks)
 
-        progress.enter("loading weights")
         tower_group = group if settings.encoder_parallel == "tensor" else Group()
         placement = Placement(group, tower_group, team.rank // settings.tp, settings.pp)
         with unchanged(self.folder):
+            progress.enter("finding the weights")
+            self.locate(weights=not settings.random_weights)
+            progress.enter("loading weights")
             self.model = load_model(self.folder, placement, device, precision, settings.random_weights, progress.tick)
-            self.locate(weights=not settings.random_weights)  # They may have changed while the ranks connected.
         team.wait_for_all()
 
         limits = choose_limits(settings, self.model, like)

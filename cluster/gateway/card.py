@@ -1,12 +1,11 @@
 """What the gateway knows about a model without its weights."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from shardline.cluster.config import ModelSpec
+from shardline.models.errors import SetupError
 from shardline.models.loading.json_files import read_json
 from shardline.models.loading.versions import description_digest, locate_version, pin
 
@@ -32,20 +31,8 @@ class Card:
     stop_tokens: frozenset[int]
 
     def decode(self, token_ids: list[int], skip_special_tokens: bool = True) -> str:
-        if len(token_ids) == 1:
-            return self._decode_token(token_ids[0], skip_special_tokens)
-        return self._decode(token_ids, skip_special_tokens)
-
-    @cached_property
-    def _decode(self) -> Callable[[list[int], bool], str]:
-        decode: Callable[[list[int], bool], str] = self.prompter.tokenizer.backend_tokenizer.decode
-        return decode
-
-    @cached_property
-    def _decode_token(self) -> Callable[[int, bool], str]:
-        """Remember each token's text, since a stream asks for one with every token, and log-probabilities for many."""
-        decode = self._decode
-        return cache(lambda token, skip_special_tokens: decode([token], skip_special_tokens))
+        text: str = self.prompter.tokenizer.backend_tokenizer.decode(token_ids, skip_special_tokens)
+        return text
 
 
 def read_card(model: str, version: str = "") -> Card:
@@ -75,6 +62,8 @@ def read_card(model: str, version: str = "") -> Card:
 
 def pinned(spec: ModelSpec) -> tuple[ModelSpec, Path]:
     """Return a spec with the version that its model has now, and the folder of that version's small files."""
+    if spec.version:
+        raise SetupError("version is not a setting; to choose a revision, write the model as ID@REVISION.")
     folder, version = pin(spec.model, with_weights=not spec.random_weights)
     return replace(spec, version=version), folder
 

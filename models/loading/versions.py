@@ -72,14 +72,14 @@ def description_digest(folder: Path) -> str:
 
 @contextlib.contextmanager
 def unchanged(folder: Path) -> Iterator[None]:
-    """Raise SetupError if the weights are written to while the block reads them."""
+    """Raise SetupError if a weight file is written to while the block reads it. Others may be downloaded meanwhile."""
 
-    def stamps() -> list[tuple[int, ...]]:
-        return [(each.st_ino, each.st_size, each.st_mtime_ns) for each in map(os.stat, folder.glob("*.safetensors"))]
+    def stamps() -> set[tuple[int, ...]]:
+        return {(each.st_ino, each.st_size, each.st_mtime_ns) for each in map(os.stat, folder.glob("*.safetensors"))}
 
-    before = sorted(stamps())
+    before = stamps()
     yield
-    if sorted(stamps()) != before:
+    if not before <= stamps():
         raise _changed("weights", folder)
 
 

@@ -6,7 +6,9 @@ import sys
 
 import pytest
 
+from shardline.cluster.config import ModelSpec
 from shardline.cluster.config_file import read_config
+from shardline.cluster.gateway.card import pinned
 from shardline.cluster.planning import workable_shapes
 from shardline.models.errors import SetupError
 from tests.families import SUBJECTS
@@ -68,6 +70,11 @@ def test_a_mistake_gets_one_sentence(tiny, arguments, sentence):
     assert result.returncode == 1
     assert sentence in result.stderr
     assert len(result.stderr.splitlines()) == 1, result.stderr
+
+
+def test_a_version_cannot_be_set(tiny):
+    with pytest.raises(SetupError, match="write the model as ID@REVISION"):
+        pinned(ModelSpec(model=str(tiny("llava")), version="v2"))
 
 
 def test_plan_needs_only_a_config(tmp_path):

@@ -6,8 +6,8 @@ from typing import Literal
 Phase = Literal[
     "importing",
     "preparing the device",
-    "finding the weights",
     "connecting",
+    "finding the weights",
     "loading weights",
     "checking kernels",
     "sizing the KV cache",
