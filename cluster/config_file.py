@@ -10,7 +10,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
 from shardline.cluster.config import ClusterConfig
-from shardline.models.errors import SetupError
+from shardline.models.errors import SetupError, one_line
 
 T = TypeVar("T")
 
@@ -20,7 +20,7 @@ def read_config(path: Path) -> ClusterConfig:
     try:
         config = validated(ClusterConfig, YAML(typ="safe").load(path))
     except (OSError, YAMLError, SetupError) as error:
-        raise SetupError(f"{path}: {' '.join(str(error).split())}") from None
+        raise SetupError(f"{path}: {one_line(error)}") from None
     return replace(config, models=tuple(spec.anchored(path.parent) for spec in config.models))
 
 

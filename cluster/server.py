@@ -24,7 +24,7 @@ from shardline.cluster.protocols.kserve import KServeService
 from shardline.cluster.protocols.openai import OpenAiApi
 from shardline.cluster.protocols.readers import Readers
 from shardline.cluster.startup import collector_paused
-from shardline.cluster.waiting import within
+from shardline.cluster.waiting import unless, within
 from shardline.models.errors import SetupError
 from shardline.protos import admin_pb2_grpc, inference_pb2_grpc
 
@@ -127,14 +127,11 @@ class Server:
         return part
 
     async def _unless_ray_is_lost(self, work: Awaitable[object]) -> None:
-        task = asyncio.ensure_future(work)
-        try:
-            await asyncio.wait([task, self._ray_lost], return_when=asyncio.FIRST_COMPLETED)
-            if self._ray_lost.done():
-                raise SetupError(f"The embedded Ray's {self._ray_lost.result()} has died, so the server stops.")
-            task.result()
-        finally:
-            task.cancel()
+        async def guard() -> None:
+            part = await asyncio.shield(self._ray_lost)
+            raise SetupError(f"The embedded Ray's {part} has died, so the server stops.")
+
+        await unless(work, guard())
 
     def _answering(self) -> set[str]:
         models = [] if self._is_draining else self._directory.models.values()

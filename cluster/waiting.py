@@ -1,9 +1,9 @@
-"""Two ways to wait on an event loop: for a condition, and for a result with a limit that a pause does not use up."""
+"""Ways to wait on an event loop: for a condition, for a result within a limit, or for one unless something fails."""
 
 import asyncio
 import math
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -41,3 +41,17 @@ async def within(seconds: float, work: Awaitable[T]) -> T:
         raise TimeoutError
     finally:
         task.cancel()
+
+
+async def unless(work: Awaitable[T], *guards: Awaitable[None]) -> T:
+    """Return the result of `work`, unless a guard raises first. Guards never return."""
+    task = asyncio.ensure_future(work)
+    tasks: list[asyncio.Future[Any]] = [task, *map(asyncio.ensure_future, guards)]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        if errors := [error for each in done if (error := each.exception())]:
+            raise errors[0]
+        return task.result()
+    finally:
+        for each in tasks:
+            each.cancel()

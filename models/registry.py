@@ -11,7 +11,7 @@ from huggingface_hub.errors import StrictDataclassError
 
 from shardline.models.contract.model import Model
 from shardline.models.contract.prompter import Prompter
-from shardline.models.errors import SetupError
+from shardline.models.errors import SetupError, one_line
 from shardline.models.loading.json_files import read_json
 
 # A config's model_type, and the module in `families` that serves it.
@@ -52,7 +52,7 @@ def identify(folder: Path) -> tuple[Family, Any]:
     try:
         return family, family.read_config(raw)
     except (AttributeError, KeyError, TypeError, ValueError, StrictDataclassError) as error:
-        raise SetupError(f"The config.json in {folder} is malformed: {' '.join(str(error).split())}") from None
+        raise SetupError(f"The config.json in {folder} is malformed: {one_line(error)}") from None
 
 
 def load_prompter(folder: Path) -> Prompter:

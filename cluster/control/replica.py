@@ -18,7 +18,7 @@ from shardline.cluster.control.messages import DOWNLOAD_LOGGER, Endpoint, Heartb
 from shardline.cluster.control.placement import Demand
 from shardline.cluster.control.rank import RankActor, end_processes
 from shardline.cluster.control.rank_output import read_output
-from shardline.cluster.waiting import within
+from shardline.cluster.waiting import unless, within
 from shardline.models.errors import SetupError
 
 T = TypeVar("T")
@@ -141,7 +141,7 @@ class Replica:
             )
             return endpoints[0]
 
-        return await _unless(start(), self.watch(threads), self._watch_progress())
+        return await unless(start(), self.watch(threads), self._watch_progress())
 
     async def _watch_progress(self) -> None:
         """Log the start's phases, and raise StartStalled once no rank has moved for too long.
@@ -212,20 +212,6 @@ async def _best_effort(calls: Iterable[Awaitable[T]]) -> list[T | None]:
     bounded = (within(FROZEN_SECONDS, call) for call in calls)
     results = await asyncio.gather(*bounded, return_exceptions=True)
     return [None if isinstance(result, BaseException) else result for result in results]
-
-
-async def _unless(work: Awaitable[T], *guards: Awaitable[None]) -> T:
-    """Return the result of `work`, unless a guard raises first. Guards never return."""
-    task = asyncio.ensure_future(work)
-    tasks: list[asyncio.Future[Any]] = [task, *map(asyncio.ensure_future, guards)]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        if errors := [error for each in done if (error := each.exception())]:
-            raise errors[0]
-        return task.result()
-    finally:
-        for each in tasks:
-            each.cancel()
 
 
 async def _each_rank(calls: Iterable[Awaitable[T]]) -> list[T]:

@@ -14,6 +14,7 @@ from shardline.cluster.config import ModelSpec
 from shardline.cluster.gateway.card import check_shape, pinned
 from shardline.cluster.gateway.directory import Directory
 from shardline.cluster.gateway.errors import Refusal
+from shardline.cluster.waiting import unless
 from shardline.models.contract.prompt import Adapter
 from shardline.models.errors import InputError, SetupError
 from shardline.protos import admin_pb2 as pb
@@ -98,18 +99,15 @@ class Admin:
 
     async def _answer(self, call: Awaitable[T]) -> T:
         """Return the controller's answer, however long a change takes, unless the controller falls silent."""
-        answer = asyncio.ensure_future(call)
-        silence = asyncio.ensure_future(self._directory.until(lambda: not self._directory.hears_controller))
+
+        async def guard() -> None:
+            await self._directory.until(lambda: not self._directory.hears_controller)
+            raise Refusal(StatusCode.UNAVAILABLE, "The controller does not answer.")
+
         try:
-            await asyncio.wait([answer, silence], return_when=asyncio.FIRST_COMPLETED)
-            if not answer.done():
-                raise Refusal(StatusCode.UNAVAILABLE, "The controller does not answer.")
-            return answer.result()
+            return await unless(call, guard())
         except RayTaskError as error:
             raise error.cause from None
-        finally:
-            answer.cancel()
-            silence.cancel()
 
 
 def _shape(request: pb.LoadModelRequest | pb.ScaleModelRequest) -> dict[str, Any]:
