@@ -27,9 +27,11 @@ class Cluster:
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         spec = ModelSpec(model=os.fspath(model), **settings).anchored()
+        # The child must find Shardline wherever this process did.
+        search_path = [*filter(None, [os.environ.get("PYTHONPATH")]), *sys.path]
         server = subprocess.Popen(
             [sys.executable, "-m", "shardline.cluster.embedded_server"],
-            env={"GRPC_VERBOSITY": "NONE", **os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
+            env={"GRPC_VERBOSITY": "NONE", **os.environ, "PYTHONPATH": os.pathsep.join(search_path)},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,

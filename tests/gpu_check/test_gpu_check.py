@@ -87,3 +87,9 @@ def test_the_jobs_that_depend_on_the_card_run_on_two_of_sm_80(tmp_path):
     assert "fp8 error" not in report
     for row in ("llava: PP 2", "cannot multiply in fp8", "TP 2 over symmetric memory and NCCL: one stream"):
         assert row in report
+
+
+@pytest.mark.simulated_gpu
+@pytest.mark.cluster
+def test_with_ray_installed_the_timings_go_through_grpc(tmp_path):
+    assert "through gRPC" in simulate(tmp_path, "--simulate", "80", "--only", "bfloat16")
