@@ -69,10 +69,10 @@ def test_without_nvlink_or_a_gpu_each_the_slower_collectives_serve(serve, on_cpu
         assert_same_answers(outcome.answers[TEXT], on_cpu("llava")[TEXT])
 
 
-def test_the_timing_of_gemv_is_agreed_among_ranks_and_kept(serve):
+def test_the_timing_of_gemv_chooses_the_product_and_is_kept(serve):
     # Timings are kept by the card's name, and no other test has these cards.
-    slower_in_sum = Machine(gpus=2, sm=86, gemv_milliseconds=(1.5,))
-    first = serve(slower_in_sum, "llava", only=[TEXT], tp=2, cuda_graphs=False)
+    slower = Machine(gpus=2, sm=86, gemv_milliseconds=(1.5,))
+    first = serve(slower, "llava", only=[TEXT], tp=2, cuda_graphs=False)
     assert "gemv for 0 of" in first.summary
     assert first.at_start["timing"] > 0 == first.in_steps["_gemv"]
 

@@ -9,10 +9,12 @@ import pytest
 import torch
 
 from shardline.models.errors import SetupError
+from shardline.models.kernels.products import GpuProduct
 from shardline.models.loading.precision import choose_precision
+from shardline.models.parallel.layers import Linear
 from shardline.workers.execution.graphs import batch_sizes
 from shardline.workers.execution.staging import copy_together
-from shardline.workers.startup import gpu, memory
+from shardline.workers.startup import gemv_timing, gpu, memory
 from shardline.workers.startup.fallbacks import Disagreement, require_agreement
 
 GIB = 2**30
@@ -103,3 +105,12 @@ def test_agreement_allows_rounding_and_nothing_else():
         wrong[63, 4095] += value
         with pytest.raises(Disagreement):
             require_agreement(wrong, plain)
+
+
+@pytest.mark.parametrize(("ours", "theirs", "uses_gemv"), [(0.1, -0.3, False), (-0.1, 0.3, True)])
+def test_ranks_whose_timings_of_gemv_differ_go_by_their_sum(ours, theirs, uses_gemv, monkeypatch):
+    monkeypatch.setattr(gemv_timing, "_milliseconds_saved", lambda product: ours)
+    layer = Linear(8, 4)
+    layer.pack(GpuProduct)
+    gemv_timing.choose_gemv(layer, SimpleNamespace(exchange=lambda mine: [mine, dict.fromkeys(mine, theirs)]))
+    assert layer.product.uses_gemv is uses_gemv
